@@ -1,0 +1,1 @@
+"""Adversarial training on fused Triton kernels."""

@@ -1,0 +1,38 @@
+import os
+from pathlib import Path
+
+import pytest
+import torch
+
+os.environ["FASTCORE_AT_STRICT"] = "1"
+
+HAS_GPU = torch.cuda.is_available()
+INTERPRETING = os.environ.get("TRITON_INTERPRET") == "1"
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.get_closest_marker("gpu") and not HAS_GPU:
+            item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
+        elif item.get_closest_marker("triton") and not (HAS_GPU or INTERPRETING):
+            item.add_marker(pytest.mark.skip(reason="needs a CUDA device or TRITON_INTERPRET=1"))
+
+
+@pytest.fixture(autouse=True)
+def _seeded():
+    torch.manual_seed(0)
+
+
+@pytest.fixture
+def device():
+    """Where tests marked `triton` put their tensors, so that the real kernels run."""
+    return torch.device("cuda" if HAS_GPU and not INTERPRETING else "cpu")
+
+
+@pytest.fixture(scope="session")
+def outside_data():
+    """Real data sets, which are not part of the repository."""
+    folder = Path(os.environ.get("FASTCORE_AT_TEST_DATA", Path(__file__).parents[2] / "shared" / "data"))
+    if not folder.is_dir():
+        pytest.skip("FASTCORE_AT_TEST_DATA names no folder of real data")
+    return folder
