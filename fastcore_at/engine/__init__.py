@@ -1,0 +1,1 @@
+"""The training step: precision, capture, the optimiser and averaging."""

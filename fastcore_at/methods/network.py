@@ -1,0 +1,53 @@
+"""A model as a method sees it: no precision, graphs or fusion."""
+
+from collections.abc import Callable
+from functools import cached_property
+from typing import Literal, Protocol
+
+import torch
+from torch import Tensor
+
+from fastcore_at.errors import InputError
+
+Mode = Literal["train", "eval"]
+
+
+def at_least_fp32(tensor: Tensor) -> Tensor:
+    return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
+
+
+class Output:
+    """One forward pass. Logits and features are at least fp32, whatever the network ran in."""
+
+    def __init__(self, logits: Tensor, features: Tensor | None) -> None:
+        self.logits = at_least_fp32(logits)
+        self._features = features
+
+    @cached_property
+    def features(self) -> Tensor:
+        if self._features is None:
+            raise InputError(
+                "This method needs the model's features, but the model called no nn.Linear. "
+                "Name the module whose output they are with the option features=NAME."
+            )
+        return at_least_fp32(self._features.flatten(1))
+
+    def detach(self) -> "Output":
+        return Output(self.logits.detach(), None if self._features is None else self._features.detach())
+
+
+class Network(Protocol):
+    def __call__(self, images: Tensor) -> Output:
+        """A training pass, differentiable in the weights."""
+
+    def each(self, *images: Tensor) -> list[Output]:
+        """The same as one call for each batch, in order, with batch statistics apart. May be faster."""
+
+    def gradient(
+        self, loss: Callable[[Output], Tensor], images: Tensor, *, mode: Mode = "train", keep: bool = False
+    ) -> tuple[Tensor, Output]:
+        """An attack pass: the gradient of a scalar `loss` in `images`, and the output that it came from.
+
+        Mode "train" leaves each layer's mode as it is; "eval" uses running statistics and no dropout.
+        With `keep` the output stays differentiable in the weights. Without, it is a constant.
+        """

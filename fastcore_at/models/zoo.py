@@ -1,0 +1,75 @@
+"""Builds a model from its name."""
+
+import re
+from collections.abc import Callable
+
+from torch import nn
+
+from fastcore_at.errors import InputError
+from fastcore_at.models.preact import PreActResNet18, WideResNet
+from fastcore_at.models.resnet import resnet8, resnet18, resnet50
+from fastcore_at.plugins import import_named
+
+BUILT_IN: dict[str, Callable[[int, int], nn.Module]] = {
+    "resnet8": resnet8,
+    "resnet18": resnet18,
+    "resnet50": resnet50,
+    "preactresnet18": PreActResNet18,
+}
+
+
+def is_factory(name: str) -> bool:
+    """Whether building `name` runs the user's own code."""
+    return ":" in name and name.partition(":")[0] not in ("torchvision", "timm")
+
+
+def build_model(name: str, num_classes: int, channels: int = 3) -> nn.Module:
+    """A freshly initialised model."""
+    if name in BUILT_IN:
+        return BUILT_IN[name](num_classes, channels)
+    if wide := re.fullmatch(r"wrn-(\d+)-([1-9]\d*)", name):
+        depth, width = map(int, wide.groups())
+        if depth < 10 or depth % 6 != 4:
+            raise InputError(f"A wide ResNet's depth is 6n + 4 (10, 16, 22, 28, 34, ...), not {depth}.")
+        return WideResNet(depth, width, num_classes, channels)
+    if name.startswith("torchvision:"):
+        return _from_torchvision(name.partition(":")[2], num_classes, channels)
+    if name.startswith("timm:"):
+        return _from_timm(name.partition(":")[2], num_classes, channels)
+    if is_factory(name):
+        return _from_factory(name, num_classes)
+    choices = ", ".join([*BUILT_IN, "wrn-D-K", "torchvision:NAME", "timm:NAME"])
+    raise InputError(f"Unknown model {name!r}. Use {choices} or MODULE:FACTORY.")
+
+
+def _from_torchvision(name: str, num_classes: int, channels: int) -> nn.Module:
+    from torchvision import models
+
+    if name not in models.list_models(models):
+        raise InputError(f"torchvision has no classifier named {name!r}.")
+    if channels != 3:
+        raise InputError(f"torchvision's models take 3 channels, and the images have {channels}.")
+    # Auxiliary heads would make the model return more than logits.
+    single_head = {"aux_logits": False, "init_weights": True} if name in ("googlenet", "inception_v3") else {}
+    return models.get_model(name, num_classes=num_classes, **single_head)
+
+
+def _from_timm(name: str, num_classes: int, channels: int) -> nn.Module:
+    try:
+        import timm
+    except ImportError:
+        raise InputError("timm:NAME needs timm. Install it with: pip install timm") from None
+    if not timm.is_model(name):
+        raise InputError(f"timm has no model named {name!r}.")
+    return timm.create_model(name, num_classes=num_classes, in_chans=channels)
+
+
+def _from_factory(name: str, num_classes: int) -> nn.Module:
+    factory = import_named(name)
+    try:
+        model = factory(num_classes=num_classes)
+    except TypeError as error:
+        raise InputError(f"{name}(num_classes={num_classes}) failed: {error}") from error
+    if not isinstance(model, nn.Module):
+        raise InputError(f"{name} must return an nn.Module, but returned {type(model).__name__}.")
+    return model

@@ -1,0 +1,33 @@
+"""Finds the user's own code from a name like `MODULE:ATTRIBUTE`."""
+
+import hashlib
+import pkgutil
+import sys
+from pathlib import Path
+from typing import Any
+
+from fastcore_at.errors import InputError
+
+
+def import_named(name: str) -> Any:
+    """Import as `python -m` would, with the working folder on the path."""
+    if "" not in sys.path:
+        sys.path.append("")
+    module, _, attribute = name.partition(":")
+    try:
+        return pkgutil.resolve_name(f"{module.removesuffix('.py')}:{attribute}")
+    except (ImportError, AttributeError, ValueError) as error:
+        raise InputError(f"Cannot import {name}: {error}") from error
+
+
+def local_source(name: str) -> Path | None:
+    """The file under the working folder that holds the module of `name`, found without importing it."""
+    parts = name.partition(":")[0].removesuffix(".py").split(".")
+    if not all(part.isidentifier() for part in parts):
+        return None
+    base = Path.cwd().joinpath(*parts)
+    return next((path for path in (base / "__init__.py", base.with_suffix(".py")) if path.is_file()), None)
+
+
+def digest(path: Path) -> str:
+    return hashlib.sha256(path.read_bytes()).hexdigest()

@@ -1,0 +1,1 @@
+"""Triton kernels, each a torch.library operator beside its PyTorch reference."""

@@ -1,0 +1,47 @@
+"""The one door through which every Triton kernel is launched."""
+
+import contextlib
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import triton
+
+INTERPRETING: bool = triton.knobs.runtime.interpret
+
+
+@dataclass(frozen=True)
+class Launch:
+    kernel: Any
+    grid: tuple[int, ...]
+    args: tuple[Any, ...]
+    options: dict[str, Any]
+
+
+# Not thread-local: autograd runs a CUDA backward pass on a thread of its own.
+_recorders: list[list[Launch]] = []
+
+
+@contextlib.contextmanager
+def recording() -> Iterator[list[Launch]]:
+    """Collect the launches made inside the block."""
+    _recorders.append([])
+    try:
+        yield _recorders[-1]
+    finally:
+        _recorders.pop()
+
+
+def launch(kernel: Any, grid: tuple[int, ...], *args: Any, **options: Any) -> None:
+    """Run `kernel` on the device of its tensors. On the meta device it is only recorded."""
+    if 0 in grid:
+        return
+    for launches in _recorders:
+        launches.append(Launch(kernel, grid, args, options))
+    device = next(arg.device for arg in args if isinstance(arg, torch.Tensor))
+    if device.type == "meta":
+        return
+    # Triton launches on the current device, wherever the tensors are.
+    with torch.cuda.device(device.index if device.type == "cuda" else -1):
+        kernel[grid](*args, **options)

@@ -1,0 +1,106 @@
+"""Binds a Triton body, its PyTorch reference and a fake into one torch.library operator."""
+
+import functools
+import inspect
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, Generic, ParamSpec, TypeVar
+
+import torch
+from torch import Tensor
+
+from fastcore_at.kernels.fallback import abandon
+from fastcore_at.kernels.launch import INTERPRETING
+from fastcore_at.kernels.proof import prove
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+NAMESPACE = "fastcore_at"
+OPERATORS: dict[str, "Operator[..., Any]"] = {}
+
+_library = torch.library.Library(NAMESPACE, "FRAGMENT")
+
+
+@functools.cache
+def runs_triton(device: torch.device) -> bool:
+    """Whether tensors on `device` get the Triton bodies."""
+    if device.type == "cuda":
+        return torch.version.hip is None and torch.cuda.get_device_capability(device) >= (8, 0)
+    return INTERPRETING and device.type == "cpu"
+
+
+class Operator(Generic[P, R]):
+    """`torch.ops.fastcore_at.NAME`. Its schema is the signature of `reference`, which has no defaults.
+
+    All three functions must give results of the same shapes, types and strides. The reference serves the CPU,
+    float64, arguments that `accepts` turns down, and any shape on which the Triton body fails its proof.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        *,
+        reference: Callable[P, R],
+        triton: Callable[P, R],
+        fake: Callable[..., R],
+        mutates: Sequence[str] = (),
+        accepts: Callable[..., bool] = lambda *args: True,
+    ) -> None:
+        self.name, self.reference, self.triton, self._accepts = name, reference, triton, accepts
+        parameters = list(inspect.signature(reference).parameters)
+        self.mutated = [parameters.index(parameter) for parameter in mutates]
+        self._trusted: dict[Hashable, bool] = {}
+        schema = torch.library.infer_schema(reference, mutates_args=mutates, op_name=name)
+        _library.define(schema, tags=(torch.Tag.pt2_compliant_tag, torch.Tag.needs_exact_strides))
+        _library.impl(name, self._run, "CompositeExplicitAutograd")
+        self.overload = getattr(getattr(torch.ops, NAMESPACE), name).default
+        torch.library.register_fake(self.overload, fake, lib=_library)
+        OPERATORS[name] = self
+
+    def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
+        return self.overload(*args, **kwargs)
+
+    def set_gradient(self, backward: Callable[..., Any], setup_context: Callable[..., None]) -> None:
+        torch.library.register_autograd(self.overload, backward, setup_context=setup_context, lib=_library)
+
+    def accepts(self, *args: Any) -> bool:
+        """Whether the Triton body handles these arguments."""
+        wide = any(isinstance(arg, Tensor) and arg.dtype == torch.float64 for arg in args)
+        return not wide and self._accepts(*args)
+
+    def _run(self, *args: Any) -> R:
+        device = next(arg.device for arg in args if isinstance(arg, Tensor))
+        body: Callable[..., R] = self.reference
+        with torch.no_grad():
+            if runs_triton(device) and self._is_trusted(device, args):
+                body = self.triton
+            return body(*args)
+
+    def _is_trusted(self, device: torch.device, args: tuple[Any, ...]) -> bool:
+        key = tuple(map(_describe, args))
+        if key not in self._trusted:
+            # The proof reads results back, which a capture forbids.
+            if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
+                return False
+            self._trusted[key] = self.accepts(*args) and self._passes_proof(args)
+        return self._trusted[key]
+
+    def _passes_proof(self, args: tuple[Any, ...]) -> bool:
+        try:
+            with torch.autocast("cuda", enabled=False), torch.autocast("cpu", enabled=False):
+                prove(self.triton, self.reference, args, self.mutated)
+        except torch.OutOfMemoryError:
+            raise
+        except Exception as error:
+            abandon(f"the Triton kernel {self.name}", error)
+            return False
+        return True
+
+
+def _describe(arg: Any) -> Hashable:
+    """What of an argument can change the compiled kernel or its indexing."""
+    if isinstance(arg, Tensor):
+        return arg.shape, arg.stride(), arg.dtype, arg.device, arg.data_ptr() % 16
+    if isinstance(arg, list):
+        return tuple(map(_describe, arg))
+    return None if isinstance(arg, float) else arg

@@ -1,0 +1,58 @@
+"""Compiles recorded launches for real GPUs, on a machine that has none."""
+
+import re
+import subprocess
+import tempfile
+from dataclasses import dataclass
+
+import triton
+from triton.backends.compiler import GPUTarget
+from triton.compiler import ASTSource, make_backend
+from triton.runtime.jit import create_function_from_signature
+
+# The most shared memory that one block may ask for.
+SHARED_BYTES = {80: 163 * 1024, 90: 227 * 1024, 100: 227 * 1024}
+ARCHITECTURES = tuple(SHARED_BYTES)
+
+
+@dataclass(frozen=True)
+class Build:
+    name: str
+    architecture: int
+    registers: int
+    stack: int
+    shared: int
+    ptx: str
+    ttgir: str
+
+
+_builds = {}
+
+
+def build(launch, architecture):
+    """Specialise with Triton's own binder, so that the hints are those of a real launch."""
+    target = GPUTarget("cuda", architecture, 32)
+    backend, kernel = make_backend(target), launch.kernel
+    bind = create_function_from_signature(kernel.signature, kernel.params, backend)
+    bound, specialization, extra = bind(*launch.args, **launch.options)
+    key = (kernel.fn, architecture, str(specialization), str(extra))
+    if key not in _builds:
+        options, *source = kernel._pack_args(backend, dict(launch.options), bound, specialization, extra)
+        compiled = triton.compile(ASTSource(kernel, *source), target=target, options=options.__dict__)
+        with tempfile.NamedTemporaryFile(suffix=".cubin") as cubin:
+            cubin.write(compiled.asm["cubin"])
+            cubin.flush()
+            usage = subprocess.check_output(
+                [triton.knobs.nvidia.cuobjdump.path, "-res-usage", cubin.name], text=True
+            )
+        registers, stack = (int(re.search(rf"{field}:(\d+)", usage)[1]) for field in ("REG", "STACK"))
+        shared, asm = compiled.metadata.shared, compiled.asm
+        _builds[key] = Build(kernel.__name__, architecture, registers, stack, shared, asm["ptx"], asm["ttgir"])
+    return _builds[key]
+
+
+def check_build(launch, architecture):
+    built = build(launch, architecture)
+    assert built.stack == 0, f"{built.name} spills {built.stack} bytes on sm_{architecture}"
+    assert built.shared <= SHARED_BYTES[architecture], f"{built.name} needs {built.shared} shared bytes"
+    return built
