@@ -16,13 +16,25 @@ class ModelNetwork:
     """The `Network` of a plain module. `dtype` is that of its convolutions and matrix products."""
 
     def __init__(
-        self, model: nn.Module, dtype: torch.dtype, loss_scale: LossScale | None = None, features: str = ""
+        self,
+        model: nn.Module,
+        dtype: torch.dtype,
+        loss_scale: LossScale | None = None,
+        features: str = "",
+        *,
+        fuse: bool = True,
+        fp8: bool = False,
     ) -> None:
         self._model, self._dtype, self._loss_scale = model, dtype, loss_scale
         try:
             self._feature_module = model.get_submodule(features) if features else None
         except AttributeError:
             raise InputError(f"features={features!r} names no module of the model.") from None
+
+    @contextlib.contextmanager
+    def step(self) -> Iterator[None]:
+        """A stretch in which the weights do not change. Read weight gradients only after it."""
+        yield
 
     def __call__(self, images: Tensor) -> Output:
         # Autocast's cache of cast weights would go stale inside a graph.
