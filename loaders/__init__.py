@@ -1,0 +1,19 @@
+"""Data sources: everything that turns a name, a file or a Dataset into images and labels."""
+
+from fastcore_at.loaders.beton.reader import BetonFile
+from fastcore_at.loaders.imageset import ImageSet
+from fastcore_at.loaders.labels import check_labels, hold_out, stratified_order
+from fastcore_at.loaders.packing import pack
+from fastcore_at.loaders.sources import Source, has_split, read_source
+
+__all__ = [
+    "BetonFile",
+    "ImageSet",
+    "Source",
+    "check_labels",
+    "has_split",
+    "hold_out",
+    "pack",
+    "read_source",
+    "stratified_order",
+]

@@ -1,0 +1,1 @@
+"""The .beton file format of ffcv, read and written without ffcv."""
