@@ -10,7 +10,6 @@ from fastcore_at.errors import InputError
 # How far float32 arithmetic, such as x * (1 / 255) or a resize, may stray from the value that it means.
 ROUNDING = 1e-6
 MOST_COLOUR_CHANNELS = 4
-_VALUES_PER_CHUNK = 1 << 20
 
 
 def as_array(values: Any) -> np.ndarray:
@@ -42,61 +41,39 @@ def channels_last(images: np.ndarray, *, from_torch: bool = False) -> np.ndarray
     return images if looks_last and not looks_first else images.transpose(0, 2, 3, 1)
 
 
-def as_pixels(images: np.ndarray) -> np.ndarray:
-    """The same values as uint8 if they lie on the 8-bit grid, else as float32 in [0, 1]."""
-    if images.size == 0:
-        raise InputError(f"it is empty: the images have shape {images.shape}")
+def as_levels(images: np.ndarray) -> np.ndarray | None:
+    """The images as uint8, or None if they do not lie on the 8-bit grid."""
     if images.dtype == np.uint8:
         return images
-    if images.dtype.kind == "b":
-        return images.astype(np.uint8) * np.uint8(255)
-    if is_16_bit(images):
-        return _from_floats(images / np.float32(65535))
-    if images.dtype.kind in "iu":
-        return _from_integers(images)
-    if images.dtype.kind == "f":
-        return _from_floats(images)
-    raise InputError(f"the images have type {images.dtype}, not integers or floats")
+    floats = as_floats(images)
+    levels = np.rint(floats * 255)
+    grid = (levels / 255).astype(np.float16 if images.dtype == np.float16 else np.float32)
+    return levels.astype(np.uint8) if np.abs(grid - floats).max() <= ROUNDING else None
+
+
+def as_floats(images: np.ndarray) -> np.ndarray:
+    """The images as float32 in [0, 1]. Their type alone decides which value is white."""
+    if images.dtype.kind not in "biuf":
+        raise InputError(f"the images have type {images.dtype}, not integers or floats")
+    white = 1 if images.dtype.kind in "bf" else 65535 if is_16_bit(images) else 255
+    low, high = float(images.min()), float(images.max())
+    if not np.isfinite([low, high]).all():
+        raise InputError("the images hold NaN or infinite values")
+    if low < -ROUNDING or high > white + ROUNDING:
+        if white != 1:
+            fix = "Scale them to floats in [0, 1]."
+        elif low < -ROUNDING:
+            fix = "Remove any Normalize transform: normalisation lives in the model."
+        else:
+            fix = "Divide them by their white level, such as 255, and leave normalisation to the model."
+        raise InputError(
+            f"it has {images.dtype} pixels from {low:.7g} to {high:.7g}, outside [0, {white}]. {fix}"
+        )
+    return (images.astype(np.float32) / white).clip(0, 1)
 
 
 def is_16_bit(images: np.ndarray) -> bool:
     return images.dtype.kind == "u" and images.dtype.itemsize == 2
-
-
-def _from_integers(images: np.ndarray) -> np.ndarray:
-    low, high = images.min(), images.max()
-    if low < 0 or high > 255:
-        raise InputError(
-            f"its {images.dtype} pixels run from {low} to {high}, outside 0..255. "
-            "Scale them to floats in [0, 1]."
-        )
-    return images.astype(np.uint8)
-
-
-def _from_floats(images: np.ndarray) -> np.ndarray:
-    low, high = float(images.min()), float(images.max())
-    if not np.isfinite([low, high]).all():
-        raise InputError("the images hold NaN or infinite values")
-    if low < -ROUNDING or high > 1 + ROUNDING:
-        fix = "Remove any Normalize transform: normalisation lives in the model."
-        if low >= 0 and high > 16:
-            fix = "Divide them by their white level, such as 255."
-        raise InputError(f"its pixels run from {low:.7g} to {high:.7g}, outside [0, 1]. {fix}")
-    levels = _grid_levels(images)
-    return images.astype(np.float32).clip(0, 1) if levels is None else levels
-
-
-def _grid_levels(images: np.ndarray) -> np.ndarray | None:
-    """The uint8 levels k, if every value is k / 255."""
-    levels = np.empty(images.shape, np.uint8)
-    step = max(1, _VALUES_PER_CHUNK // images[0].size)
-    for start in range(0, len(images), step):
-        chunk = images[start : start + step]
-        nearest = np.rint(chunk.astype(np.float32) * 255)
-        if np.abs((nearest / 255).astype(chunk.dtype) - chunk).max() > ROUNDING:
-            return None
-        levels[start : start + step] = nearest
-    return levels
 
 
 def as_labels(values: Any) -> np.ndarray:

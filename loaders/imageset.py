@@ -23,7 +23,7 @@ class ImageSet:
     kind: str | None = None
 
     def __post_init__(self) -> None:
-        images, labels = np.require(self.images, requirements="CWE"), as_labels(self.labels)
+        images, labels = np.require(self.images, requirements=["C", "W"]), as_labels(self.labels)
         if images.ndim != 4 or images.dtype not in (np.uint8, np.float32):
             raise InputError(
                 f"an ImageSet holds N x H x W x C uint8 or float32, not {images.shape} {images.dtype}"

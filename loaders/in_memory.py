@@ -34,15 +34,14 @@ def read_dataset(dataset: Dataset, image_size: int | None) -> ImageSet:
     count = len(dataset)
     if count:
         _refuse_random_transforms(dataset, count)
-    labels = []
+    labels = [np.empty(0)] * count
 
     def blocks() -> Iterator[np.ndarray]:
         for index in range(count):
-            block, label = _read_sample(dataset, index)
-            labels.append(label)
+            block, labels[index] = _read_sample(dataset, index)
             yield block
 
-    images = stack_blocks(blocks(), count, image_size)
+    images = stack_blocks(blocks, count, image_size)
     return ImageSet(images, as_array(labels))
 
 

@@ -64,8 +64,9 @@ def _is_pair(source: object) -> bool:
 
 
 def _reader_for(source: Any) -> _Reader:
-    if isinstance(source, str) and source in _BUILT_IN:
-        return _Reader(_BUILT_IN[source], lambda _: True)
+    is_name = isinstance(source, str) or (isinstance(source, Path) and not source.exists())
+    if is_name and str(source) in _BUILT_IN:
+        return _Reader(_BUILT_IN[str(source)], lambda _: True)
     if isinstance(source, str | Path):
         return _reader_for_path(Path(source).expanduser())
     if isinstance(source, ImageSet):

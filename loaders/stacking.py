@@ -1,52 +1,71 @@
 """Collect images, a block at a time, into one array of one size."""
 
-from collections.abc import Iterable, Iterator
+import math
+from collections.abc import Callable, Iterable, Iterator
 
 import numpy as np
 import torch
 from torch.nn import functional
 
 from fastcore_at.errors import InputError
-from fastcore_at.loaders.arrays import as_pixels, is_16_bit
+from fastcore_at.loaders.arrays import as_floats, as_levels, is_16_bit
 from fastcore_at.loaders.guards import check_fits_in_memory
 
 # Small enough that a block's temporary copies stay in the cache.
-_BLOCK_BYTES = 1 << 21
+_VALUES_PER_BLOCK = 1 << 18
 
 
-def block_slices(count: int, bytes_each: int) -> Iterator[slice]:
-    step = max(1, _BLOCK_BYTES // max(1, bytes_each))
+def block_slices(count: int, values_each: int) -> Iterator[slice]:
+    step = max(1, _VALUES_PER_BLOCK // max(1, values_each))
     return (slice(start, start + step) for start in range(0, count, step))
 
 
 def stack_array(images: np.ndarray, image_size: int | None) -> np.ndarray:
     """`stack_blocks` for a set that is one N x H x W x C array already."""
-    if images.size == 0 or (images.dtype == np.uint8 and image_size is None):
-        return as_pixels(images)
-    blocks = (images[part] for part in block_slices(len(images), images[0].nbytes))
-    return stack_blocks(blocks, len(images), image_size)
+    if images.size and images.dtype == np.uint8 and image_size is None:
+        return images
+    parts = list(block_slices(len(images), math.prod(images.shape[1:])))
+    return stack_blocks(lambda: (images[part] for part in parts), len(images), image_size)
 
 
-def stack_blocks(blocks: Iterable[np.ndarray], count: int, image_size: int | None) -> np.ndarray:
-    """Scale, resize and join n x H x W x C blocks of any numeric type that hold `count` images in all."""
+def stack_blocks(
+    blocks: Callable[[], Iterable[np.ndarray]], count: int, image_size: int | None
+) -> np.ndarray:
+    """Scale, resize and join n x H x W x C blocks of any numeric type that hold `count` images in all.
+
+    The first value off the 8-bit grid starts `blocks` again, in float32, so that the result does not depend
+    on where the blocks were cut.
+    """
     if count == 0:
         raise InputError("it is empty: there are no images")
-    stacked = np.empty(0, np.uint8)
+    stacked = _stack(blocks(), count, image_size, as_levels)
+    if stacked is None:
+        stacked = _stack(blocks(), count, image_size, as_floats)
+    assert stacked is not None
+    return stacked
+
+
+def _stack(
+    blocks: Iterable[np.ndarray],
+    count: int,
+    image_size: int | None,
+    convert: Callable[[np.ndarray], np.ndarray | None],
+) -> np.ndarray | None:
     filled = 0
     peaks_of_16_bit = []
     for block in blocks:
-        pixels = as_pixels(block)
+        if block.size == 0:
+            raise InputError(f"image {filled} is empty: it has shape {block.shape[1:]}")
+        pixels = convert(block)
+        if pixels is None:
+            return None
         if is_16_bit(block):
             peaks_of_16_bit.append(block.max())
         shape = pixels.shape[1:] if image_size is None else (image_size, image_size, pixels.shape[3])
         if filled == 0:
-            stacked = _allocate((count, *shape), pixels.dtype)
+            check_fits_in_memory(count * math.prod(shape) * pixels.itemsize)
+            stacked = np.empty((count, *shape), pixels.dtype)
         _check_same_shape(shape, stacked.shape[1:], filled)
-        if pixels.dtype == np.float32 and stacked.dtype == np.uint8:
-            earlier, stacked = stacked[:filled], _allocate(stacked.shape, pixels.dtype)
-            np.divide(earlier, np.float32(255), out=stacked[:filled])
-        elif pixels.dtype != stacked.dtype:
-            pixels = pixels / np.float32(255)
         stacked[filled : filled + len(pixels)] = pixels if image_size is None else _fit(pixels, image_size)
         filled += len(pixels)
     if peaks_of_16_bit and max(peaks_of_16_bit) <= 255:
@@ -55,12 +74,6 @@ def stack_blocks(blocks: Iterable[np.ndarray], count: int, image_size: int | Non
             "Save 8-bit values as uint8."
         )
     return stacked
-
-
-def _allocate(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
-    count, height, width, channels = shape
-    check_fits_in_memory(count * height * width * channels * dtype.itemsize)
-    return np.empty(shape, dtype)
 
 
 def _check_same_shape(shape: tuple[int, ...], first: tuple[int, ...], index: int) -> None:

@@ -26,7 +26,7 @@ def read_beton(path: Path, image_size: int | None) -> ImageSet:
     file = BetonFile(path)
     image, label = _image_field(file), _label_field(file)
     labels = as_labels(file.read_many(label.name))
-    data = ImageSet(stack_blocks(_image_blocks(file, image), len(file), image_size), labels)
+    data = ImageSet(stack_blocks(lambda: _image_blocks(file, image), len(file), image_size), labels)
 
     if sidecar := read_sidecar(path):
         # The sidecar describes the images as they are stored, before any resizing.

@@ -1,0 +1,124 @@
+import json
+
+import numpy as np
+import pytest
+
+from fastcore_at.errors import InputError
+from fastcore_at.loaders import BetonFile, ImageSet, pack, packing, read_source
+from fastcore_at.loaders.beton import layout
+from fastcore_at.loaders.beton.layout import Field, FieldType
+from tests.loaders.samples import assert_same, random_set
+
+NAMES = ("café", "b", "c", "absent")
+
+
+@pytest.fixture
+def out(tmp_path):
+    return tmp_path / "out.beton"
+
+
+def test_output_equals_ffcvs_byte_for_byte(ffcv_file, expected, out):
+    pack((expected["images"], expected["labels"]), out)
+    assert out.read_bytes() == ffcv_file("cifar10_raw").read_bytes()
+
+
+def test_an_array_field_is_described_as_ffcv_does(ffcv_file):
+    theirs = ffcv_file("ndarray_image").read_bytes()[layout.HEADER.itemsize : layout.records_start(1)]
+    assert layout.describe_field(Field("image", FieldType.NDARRAY, (3, 32, 32), "|u1")) == theirs
+
+
+@pytest.mark.parametrize("dtype", [np.uint8, np.float32])
+@pytest.mark.parametrize("shape", [(6, 5, 3), (8, 8, 1), (3, 3, 3), (3, 8, 8), (1, 9, 4), (7, 6, 13)])
+def test_round_trip_is_exact_without_the_sidecar(out, shape, dtype):
+    data = random_set(shape=shape, dtype=dtype)
+    assert_same(pack(data, out), data)
+    out.with_suffix(".beton.json").unlink()
+    assert_same(read_source(out), data)
+    is_rgb = dtype == np.uint8 and shape[2] == 3
+    assert BetonFile(out).fields["image"].type is (FieldType.RGB_IMAGE if is_rgb else FieldType.NDARRAY)
+
+
+@pytest.mark.parametrize(("count", "shape"), [(700, (32, 32, 3)), (2, (900, 900, 3)), (2, (1, 70000, 3))])
+def test_no_sample_crosses_a_page(out, count, shape):
+    data = random_set(count, shape)
+    pack(data, out)
+    assert_same(read_source(out), data)
+    content = out.read_bytes()
+    header = np.frombuffer(content, layout.HEADER, 1)[0]
+    table = np.frombuffer(content[header["table"] :], layout.ALLOCATION)
+    assert (table["pointer"] % header["page_size"] + table["length"] <= header["page_size"]).all()
+    assert header["table"] % header["page_size"] == 0
+
+
+@pytest.mark.parametrize("image_size", [None, 4])
+def test_the_sidecar_carries_names_and_kind(out, image_size):
+    pack(random_set(class_names=NAMES, kind="cifar10"), out)
+    data = read_source(out, image_size=image_size)
+    assert (data.class_names, data.kind, data.num_classes) == (NAMES, "cifar10", 4)
+
+
+def test_a_stale_sidecar_is_not_believed(out, tmp_path):
+    data = random_set(class_names=NAMES, kind="cifar10")
+    pack(data, out)
+    pack(ImageSet(255 - data.images, data.labels), tmp_path / "other.beton")
+    (tmp_path / "other.beton").replace(out)
+    with pytest.warns(UserWarning, match="describes other data"):
+        other = read_source(out)
+    assert (other.class_names, other.kind) == (None, None)
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        ({"format_version": 2}, "format version 1"),
+        ({"class_names": "abc"}, "list of strings"),
+        ({"class_names": ["a"]}, "past the 1 class names"),
+        ({"kind": ["mnist"]}, "kind must be"),
+        (None, "not valid JSON"),
+    ],
+)
+def test_a_bad_sidecar_is_refused(out, change, cause):
+    pack(random_set(), out)
+    sidecar = out.with_suffix(".beton.json")
+    sidecar.write_text(json.dumps(json.loads(sidecar.read_text()) | change) if change else "{")
+    with pytest.raises(InputError, match=cause):
+        read_source(out)
+
+
+def test_an_npz_split_packs_into_a_new_folder_and_is_known_by_name(tmp_path):
+    data = random_set(20, (32, 32, 3), classes=10)
+    np.savez(tmp_path / "a.npz", x_test=data.images, y_test=data.labels)
+    out = tmp_path / "new" / "cifar10.beton"
+    pack(tmp_path / "a.npz", out, "test")
+    assert_same(read_source(out), data)
+    assert read_source(out).kind == read_source(out, image_size=8).kind == "cifar10"
+    assert pack(out, tmp_path / "small.beton", image_size=8).shape == (3, 8, 8)
+
+
+def test_refusals_leave_everything_as_it_was(out, tmp_path):
+    pack(random_set(), out)
+    (tmp_path / "link.beton").symlink_to(out)
+    (tmp_path / "folder.beton").mkdir()
+    before = sorted(tmp_path.iterdir()), out.read_bytes()
+    for arguments, cause in [
+        ((tmp_path / "link.beton", out), "the source itself"),
+        ((out, tmp_path / "test.beton", "test"), "no test split"),
+        ((out, tmp_path / "out.npz"), "must end in .beton"),
+        ((out, tmp_path / "folder.beton"), "folder.beton: Is a directory"),
+    ]:
+        with pytest.raises(InputError, match=cause):
+            pack(*arguments)
+    assert (sorted(tmp_path.iterdir()), out.read_bytes()) == before
+
+
+def test_a_failed_write_keeps_the_old_file(out, monkeypatch):
+    def fill_the_disk(path, data):
+        path.write_bytes(b"half")
+        raise OSError(28, "No space left on device")
+
+    old = pack(random_set(class_names=NAMES), out)
+    monkeypatch.setattr(packing, "write_beton", fill_the_disk)
+    with pytest.raises(InputError, match=r"out.beton: No space left"):
+        pack(random_set(5), out)
+    assert_same(read_source(out), old)
+    assert sorted(path.name for path in out.parent.iterdir()) == ["out.beton", "out.beton.json"]
