@@ -1,12 +1,13 @@
 """The one door through which every Triton kernel is launched."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 import triton
+from triton.tools.tensor_descriptor import TensorDescriptor
 
 INTERPRETING: bool = triton.knobs.runtime.interpret
 
@@ -33,13 +34,24 @@ def recording() -> Iterator[list[Launch]]:
         _recorders.pop()
 
 
+def tensors_in(args: Iterable[Any]) -> Iterator[torch.Tensor]:
+    """The tensors among `args`, those in lists and descriptors too."""
+    for arg in args:
+        if isinstance(arg, torch.Tensor):
+            yield arg
+        elif isinstance(arg, TensorDescriptor):
+            yield arg.base
+        elif isinstance(arg, list | tuple):
+            yield from tensors_in(arg)
+
+
 def launch(kernel: Any, grid: tuple[int, ...], *args: Any, **options: Any) -> None:
     """Run `kernel` on the device of its tensors. On the meta device it is only recorded."""
     if 0 in grid:
         return
     for launches in _recorders:
         launches.append(Launch(kernel, grid, args, options))
-    device = next(arg.device for arg in args if isinstance(arg, torch.Tensor))
+    device = next(tensors_in(args)).device
     if device.type == "meta":
         return
     # Triton launches on the current device, wherever the tensors are.

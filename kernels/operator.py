@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from fastcore_at.kernels.fallback import abandon
-from fastcore_at.kernels.launch import INTERPRETING
+from fastcore_at.kernels.launch import INTERPRETING, tensors_in
 from fastcore_at.kernels.proof import prove
 
 P = ParamSpec("P")
@@ -34,6 +34,7 @@ class Operator(Generic[P, R]):
 
     All three functions must give results of the same shapes, types and strides. The reference serves the CPU,
     float64, arguments that `accepts` turns down, and any shape on which the Triton body fails its proof.
+    `packs_bits` and `judged` are those of `prove`.
     """
 
     def __init__(
@@ -45,10 +46,13 @@ class Operator(Generic[P, R]):
         fake: Callable[..., R],
         mutates: Sequence[str] = (),
         accepts: Callable[..., bool] = lambda *args: True,
+        packs_bits: bool = False,
+        judged: Callable[[list[Tensor]], list[Tensor]] = list,
     ) -> None:
         self.name, self.reference, self.triton, self._accepts = name, reference, triton, accepts
         parameters = list(inspect.signature(reference).parameters)
         self.mutated = [parameters.index(parameter) for parameter in mutates]
+        self._packs_bits, self._judged = packs_bits, judged
         self._trusted: dict[Hashable, bool] = {}
         schema = torch.library.infer_schema(reference, mutates_args=mutates, op_name=name)
         _library.define(schema, tags=(torch.Tag.pt2_compliant_tag, torch.Tag.needs_exact_strides))
@@ -65,11 +69,16 @@ class Operator(Generic[P, R]):
 
     def accepts(self, *args: Any) -> bool:
         """Whether the Triton body handles these arguments."""
-        wide = any(isinstance(arg, Tensor) and arg.dtype == torch.float64 for arg in args)
+        wide = any(tensor.dtype == torch.float64 for tensor in tensors_in(args))
         return not wide and self._accepts(*args)
 
+    def prove(self, body: Callable[..., R], args: Sequence[Any]) -> None:
+        """Raise FastPathError unless `body` can stand in for the reference on `args`."""
+        with torch.autocast("cuda", enabled=False), torch.autocast("cpu", enabled=False):
+            prove(body, self.reference, args, self.mutated, packs_bits=self._packs_bits, judged=self._judged)
+
     def _run(self, *args: Any) -> R:
-        device = next(arg.device for arg in args if isinstance(arg, Tensor))
+        device = next(tensors_in(args)).device
         body: Callable[..., R] = self.reference
         with torch.no_grad():
             if runs_triton(device) and self._is_trusted(device, args):
@@ -77,7 +86,7 @@ class Operator(Generic[P, R]):
             return body(*args)
 
     def _is_trusted(self, device: torch.device, args: tuple[Any, ...]) -> bool:
-        key = tuple(map(_describe, args))
+        key = tuple(map(describe, args))
         if key not in self._trusted:
             # The proof reads results back, which a capture forbids.
             if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
@@ -87,8 +96,7 @@ class Operator(Generic[P, R]):
 
     def _passes_proof(self, args: tuple[Any, ...]) -> bool:
         try:
-            with torch.autocast("cuda", enabled=False), torch.autocast("cpu", enabled=False):
-                prove(self.triton, self.reference, args, self.mutated)
+            self.prove(self.triton, args)
         except torch.OutOfMemoryError:
             raise
         except Exception as error:
@@ -97,10 +105,10 @@ class Operator(Generic[P, R]):
         return True
 
 
-def _describe(arg: Any) -> Hashable:
+def describe(arg: Any) -> Hashable:
     """What of an argument can change the compiled kernel or its indexing."""
     if isinstance(arg, Tensor):
         return arg.shape, arg.stride(), arg.dtype, arg.device, arg.data_ptr() % 16
     if isinstance(arg, list):
-        return tuple(map(_describe, arg))
+        return tuple(map(describe, arg))
     return None if isinstance(arg, float) else arg

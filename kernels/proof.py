@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from fastcore_at.kernels.fallback import FastPathError
-from fastcore_at.kernels.launch import INTERPRETING
+from fastcore_at.kernels.launch import INTERPRETING, tensors_in
 
 # The interpreter runs programs in order, so repeats cannot show a race there.
 REPEATS = 1 if INTERPRETING else 16
@@ -30,11 +30,19 @@ def full_precision() -> Iterator[None]:
 
 
 def prove(
-    fast: Callable[..., Any], stock: Callable[..., Any], args: Sequence[Any], mutated: Sequence[int] = ()
+    fast: Callable[..., Any],
+    stock: Callable[..., Any],
+    args: Sequence[Any],
+    mutated: Sequence[int] = (),
+    *,
+    packs_bits: bool = False,
+    judged: Callable[[list[Tensor]], list[Tensor]] = list,
 ) -> None:
     """Raise FastPathError unless `fast` repeats itself and errs at most twice as much as `stock`.
 
     Errors are taken against `stock` at the next higher precision. `args` are left unchanged.
+    With `packs_bits`, uint8 results are signs of rounded values, so a few of their bits may differ.
+    `judged` may regroup the results (returned, then mutated), to give one that lies near zero a scale.
     """
     ours = _results(fast, args, mutated)
     for _ in range(REPEATS):
@@ -43,38 +51,59 @@ def prove(
     theirs = _results(stock, args, mutated)
     with full_precision():
         exact = _results(stock, _widened(args), mutated)
-    for position, results in enumerate(zip(ours, theirs, exact, strict=True)):
-        _compare(position, *results)
+    # One sum's worth of fp32 roundings. FP8 tensor cores keep fewer bits of their sums.
+    summing = 2.0**-7 if _float_bytes(args) == 1 else 64 * torch.finfo(torch.float32).eps
+    for position, results in enumerate(zip(*map(judged, (ours, theirs, exact)), strict=True)):
+        if (results[0].shape, results[0].dtype) != (results[1].shape, results[1].dtype):
+            raise FastPathError(f"result {position} has another shape or type than PyTorch's")
+        if results[0].is_floating_point():
+            _compare_floats(position, summing, *results)
+        elif packs_bits and results[0].dtype == torch.uint8:
+            _compare_bits(position, *results)
+        elif not torch.equal(results[0], results[1]):
+            raise FastPathError(f"result {position} differs from PyTorch's")
+
+
+def with_copies(args: Sequence[Any], mutated: Sequence[int]) -> list[Any]:
+    return [arg.clone() if i in mutated and arg is not None else arg for i, arg in enumerate(args)]
 
 
 def _results(function: Callable[..., Any], args: Sequence[Any], mutated: Sequence[int]) -> list[Tensor]:
-    args = [arg.clone() if i in mutated and arg is not None else arg for i, arg in enumerate(args)]
-    returned = function(*args)
-    outputs = returned if isinstance(returned, tuple | list) else [returned]
-    return [tensor for tensor in (*outputs, *(args[i] for i in mutated)) if tensor is not None]
+    args = with_copies(args, mutated)
+    return list(tensors_in([function(*args), *(args[i] for i in mutated)]))
+
+
+def _float_bytes(args: Sequence[Any]) -> int:
+    """The size of the narrowest floating-point input."""
+    return min((tensor.itemsize for tensor in tensors_in(args) if tensor.is_floating_point()), default=4)
 
 
 def _widened(args: Sequence[Any]) -> list[Any]:
-    floats = [isinstance(arg, Tensor) and arg.is_floating_point() for arg in args]
-    narrow = any(is_float and arg.element_size() < 4 for arg, is_float in zip(args, floats, strict=True))
-    dtype = torch.float32 if narrow else torch.float64
-    return [arg.to(dtype) if is_float else arg for arg, is_float in zip(args, floats, strict=True)]
+    dtype = torch.float32 if _float_bytes(args) < 4 else torch.float64
+
+    def widen(arg: Any) -> Any:
+        if isinstance(arg, list):
+            return list(map(widen, arg))
+        if isinstance(arg, torch.dtype) and arg.is_floating_point:
+            return dtype
+        return arg.to(dtype) if isinstance(arg, Tensor) and arg.is_floating_point() else arg
+
+    return list(map(widen, args))
 
 
 def _identical(first: Tensor, second: Tensor) -> bool:
     return torch.equal(*(tensor.contiguous().view(-1).view(torch.uint8) for tensor in (first, second)))
 
 
-def _compare(position: int, ours: Tensor, theirs: Tensor, exact: Tensor) -> None:
-    if (ours.shape, ours.dtype) != (theirs.shape, theirs.dtype):
-        raise FastPathError(f"result {position} has another shape or type than PyTorch's")
-    if not ours.is_floating_point():
-        if not torch.equal(ours, theirs):
-            raise FastPathError(f"result {position} differs from PyTorch's")
-        return
-    # One rounding of a 16-bit result, or a sum's worth of fp32 roundings.
-    rounding = max(torch.finfo(ours.dtype).eps / 2, 64 * torch.finfo(torch.float32).eps)
-    wide = torch.promote_types(exact.dtype if exact.element_size() >= 4 else torch.float32, torch.float32)
+def _compare_bits(position: int, ours: Tensor, theirs: Tensor, exact: Tensor) -> None:
+    our_error, their_error = (int((result != exact).count_nonzero()) for result in (ours, theirs))
+    if our_error > 2 * their_error + 4 + ours.numel() // 4096:
+        raise FastPathError(f"result {position} has {our_error} wrong bytes, and PyTorch's {their_error}")
+
+
+def _compare_floats(position: int, summing: float, ours: Tensor, theirs: Tensor, exact: Tensor) -> None:
+    rounding = max(torch.finfo(ours.dtype).eps / 2, summing)
+    wide = torch.float64 if exact.dtype == torch.float64 else torch.float32
     ours, theirs, exact = ours.to(wide), theirs.to(wide), exact.to(wide)
     # fp16 gradients overflow by design until the loss scale has settled.
     finite = theirs.isfinite() & exact.isfinite()

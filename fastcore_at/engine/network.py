@@ -1,19 +1,25 @@
-"""Runs a model for a method, at the engine's precision."""
+"""Runs a model for a method, at the engine's precision, on fused kernels where they pay."""
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 
 import torch
 from torch import Tensor, nn
 
+from fastcore_at.engine.fusion import Fuser, Purpose, Weights, plain
+from fastcore_at.engine.fusion.program import Program
 from fastcore_at.engine.precision import LossScale
 from fastcore_at.errors import InputError
+from fastcore_at.kernels.fallback import abandon
 from fastcore_at.methods.network import Mode, Output
 from fastcore_at.models import evaluating, logits_of
 
 
 class ModelNetwork:
-    """The `Network` of a plain module. `dtype` is that of its convolutions and matrix products."""
+    """The `Network` of a plain module. `dtype` is that of its convolutions and matrix products.
+
+    With `fp8`, the fused attack passes that are not kept run their convolutions in FP8.
+    """
 
     def __init__(
         self,
@@ -25,31 +31,35 @@ class ModelNetwork:
         fuse: bool = True,
         fp8: bool = False,
     ) -> None:
-        self._model, self._dtype, self._loss_scale = model, dtype, loss_scale
+        self._model, self._dtype, self._loss_scale, self._fp8 = plain(model), dtype, loss_scale, fp8
         try:
-            self._feature_module = model.get_submodule(features) if features else None
+            self._feature_module = self._model.get_submodule(features) if features else None
         except AttributeError:
             raise InputError(f"features={features!r} names no module of the model.") from None
+        if fp8 and not (fuse and dtype.itemsize == 2):
+            raise InputError("FP8 attacks need the fused network, at precision bf16 or fp16.")
+        self._fuser = Fuser(self._model, self._feature_module) if fuse else None
+        self._weights: Weights | None = None
 
     @contextlib.contextmanager
     def step(self) -> Iterator[None]:
-        """A stretch in which the weights do not change. Read weight gradients only after it."""
-        yield
+        """A stretch in which only this network's own passes change the model, and not its weights.
+
+        Inside it, weights are cast and folded once. Read weight gradients only after it.
+        """
+        outer, self._weights = self._weights, Weights(self._dtype)
+        try:
+            yield
+        finally:
+            self._weights.join()
+            # What was done inside a nested step is unknown to the outer one.
+            self._weights = None if outer is None else Weights(self._dtype)
 
     def __call__(self, images: Tensor) -> Output:
-        # Autocast's cache of cast weights would go stale inside a graph.
-        precision = torch.autocast(
-            "cuda" if images.is_meta else images.device.type,
-            self._dtype,
-            enabled=self._dtype.itemsize < 4,
-            cache_enabled=False,
-        )
-        with precision, self._collecting_features() as features:
-            logits = logits_of(self._model(images))
-        return Output(logits, features[-1] if features else None)
+        return self._run([images], attack=False)[0]
 
     def each(self, *images: Tensor) -> list[Output]:
-        return [self(batch) for batch in images]
+        return self._run(images, attack=False) if images else []
 
     def gradient(
         self, loss: Callable[[Output], Tensor], images: Tensor, *, mode: Mode = "train", keep: bool = False
@@ -57,13 +67,39 @@ class ModelNetwork:
         images = images.detach().requires_grad_()
         with torch.enable_grad():
             with evaluating(self._model) if mode == "eval" else contextlib.nullcontext():
-                output = self(images)
+                (output,) = self._run([images], attack=not keep)
             scale = None if self._loss_scale is None else self._loss_scale.value
             (gradient,) = torch.autograd.grad(loss(output), images, scale, retain_graph=keep)
         return gradient if scale is None else gradient / scale, output if keep else output.detach()
 
-    @contextlib.contextmanager
-    def _collecting_features(self) -> Iterator[list[Tensor]]:
+    def _run(self, batches: Sequence[Tensor], attack: bool) -> list[Output]:
+        device, weights = batches[0].device, self._weights or Weights(self._dtype)
+        # Autocast's cache of cast weights would go stale inside a graph.
+        with torch.autocast(
+            "cuda" if device.type == "cuda" else "cpu",
+            self._dtype,
+            enabled=self._dtype.itemsize < 4,
+            cache_enabled=False,
+        ):
+            if program := self._program(batches[0]):
+                purpose = Purpose(self._dtype, attack, attack and self._has_fp8(device), wide_head=True)
+                results = program.run(batches, weights, purpose)
+            else:
+                weights.forget_statistics()
+                results = [self._run_plain(batch) for batch in batches]
+        return [Output(logits_of(logits), features) for logits, features in results]
+
+    def _program(self, images: Tensor) -> Program | None:
+        program = None if self._fuser is None else self._fuser.program(images, self._dtype)
+        return program if program and program.finds_features else None
+
+    def _has_fp8(self, device: torch.device) -> bool:
+        if self._fp8 and device.type == "cuda" and torch.cuda.get_device_capability(device) < (8, 9):
+            abandon("FP8 attacks", RuntimeError("they need compute capability 8.9 or newer"))
+            return False
+        return self._fp8
+
+    def _run_plain(self, images: Tensor) -> tuple[Tensor, Tensor | None]:
         seen: list[Tensor] = []
         with contextlib.ExitStack() as hooks:
             if self._feature_module is not None:
@@ -77,4 +113,4 @@ class ModelNetwork:
                         hooks.enter_context(
                             module.register_forward_pre_hook(lambda _, args: seen.append(args[0]))
                         )
-            yield seen
+            return self._model(images), seen[-1] if seen else None

@@ -1,0 +1,212 @@
+"""Counts the launches, FLOPs and bytes of a GPU step, with no GPU. A count is not a timing.
+
+The step runs on the meta device, from the start noise to the weight gradients: the gather and the optimiser
+are left out. Every operator or kernel that would touch memory is one launch, and its bytes are its inputs
+plus its outputs. "Stock" is the same method on the plain model under bf16 autocast, eagerly.
+"""
+
+import argparse
+import contextlib
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from rich.console import Console
+from rich.table import Table
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_map_only
+from torch.utils.flop_counter import flop_registry
+
+from fastcore_at.attacks import Noise
+from fastcore_at.engine.network import ModelNetwork
+from fastcore_at.kernels import make_key
+from fastcore_at.kernels.launch import Launch, recording, tensors_in
+from fastcore_at.kernels.network import gemm
+from fastcore_at.kernels.network.tuner import LIBRARY, preferring
+from fastcore_at.kernels.rehearsal import Rehearsal
+from fastcore_at.methods import METHODS, Batch, Method, Task, create_method
+from fastcore_at.models import build_model
+
+aten = torch.ops.aten
+_FREE = {
+    aten.empty,
+    aten.empty_like,
+    aten.empty_strided,
+    aten.new_empty,
+    aten.new_empty_strided,
+    aten._unsafe_view,
+}
+# Their first argument gives a shape, or is overwritten unread.
+_FIRST_UNREAD = {
+    aten.copy_,
+    aten._foreach_copy_,
+    aten.ones_like,
+    aten.zeros_like,
+    aten.full_like,
+    aten.new_zeros,
+}
+
+# Each registered method, and these variants: (method, its options, FP8 attacks).
+VARIANTS: dict[str, tuple[str, dict[str, Any], bool]] = {
+    "pgd-eval": ("pgd", {"attack_mode": "eval"}, False),
+    "pgd-eval-fp8": ("pgd", {"attack_mode": "eval"}, True),
+}
+
+
+@dataclass
+class Count:
+    launches: int = 0
+    flops: int = 0
+    bytes: int = 0
+
+
+def _bytes(values: Iterable[Any]) -> int:
+    """An expanded axis is read once."""
+    return sum(
+        tensor.itemsize
+        * torch.Size(
+            n for n, stride in zip(tensor.shape, tensor.stride(), strict=True) if stride or not n
+        ).numel()
+        for tensor in tensors_in(values)
+    )
+
+
+class Ledger(Rehearsal):
+    def __init__(self) -> None:
+        super().__init__()
+        self.by_name: dict[str, Count] = defaultdict(Count)
+        self.triton_launches: list[Launch] = []
+
+    def total(self) -> Count:
+        counts = self.by_name.values()
+        return Count(
+            sum(c.launches for c in counts), sum(c.flops for c in counts), sum(c.bytes for c in counts)
+        )
+
+    def stock(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        result, packet = func(*args, **kwargs), func.overloadpacket
+        read = args[1:] if packet in _FIRST_UNREAD else args
+        if packet is aten.convolution_backward:
+            # The data gradient does not read the input, nor the weight gradient the weights.
+            read = [
+                args[0],
+                *(tensor for tensor, wanted in zip((args[2], args[1]), args[-1], strict=False) if wanted),
+            ]
+        written = _bytes([args[0] if result is None else result])
+        if written and not (func.is_view or packet in _FREE):
+            flops = flop_registry[packet](*args, **kwargs, out_val=result) if packet in flop_registry else 0
+            self._add(f"aten.{packet.__name__}", flops, _bytes(read) + _bytes(kwargs.values()) + written)
+        return result
+
+    def add_launch(self, launch: Launch) -> None:
+        flops = 0
+        if launch.kernel in (gemm.forward_kernel, gemm.backward_kernel):
+            named = dict(zip(launch.kernel.arg_names, launch.args, strict=False))
+            flops = 2 * named["pixels"] * launch.grid[1] * next(tensors_in([named["weight"]])).numel()
+        self.triton_launches.append(launch)
+        self._add(launch.kernel.__name__.lstrip("_"), flops, _bytes(launch.args))
+
+    def _add(self, name: str, flops: int, size: int) -> None:
+        count = self.by_name[name]
+        count.launches, count.flops, count.bytes = count.launches + 1, count.flops + flops, count.bytes + size
+
+
+class _Autocast(TorchFunctionMode):
+    """The casts that autocast would make, since it ignores the meta device."""
+
+    def __init__(self, dtype: torch.dtype) -> None:
+        super().__init__()
+        self._dtype = dtype
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in (torch.conv2d, nn.functional.linear) and torch.is_autocast_enabled("cpu"):
+            args = tree_map_only(Tensor, lambda tensor: tensor.to(self._dtype), args)
+        return func(*args, **(kwargs or {}))
+
+
+def rehearse(run: Callable[[], object], dtype: torch.dtype = torch.bfloat16) -> Ledger:
+    """The ledger of `run`, which works on meta tensors."""
+    with recording() as launches, _Autocast(dtype), Ledger() as ledger:
+        run()
+    for launch in launches:
+        ledger.add_launch(launch)
+    return ledger
+
+
+def count_step(
+    method: Method,
+    model_name: str = "resnet18",
+    batch_size: int = 128,
+    size: int = 32,
+    *,
+    classes: int = 10,
+    dtype: torch.dtype = torch.bfloat16,
+    fuse: bool = True,
+    fp8: bool = False,
+) -> Ledger:
+    device = torch.device("meta")
+    with device:
+        model = build_model(model_name, classes).to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+        x = torch.empty(batch_size, 3, size, size, memory_format=torch.channels_last)
+        y = torch.empty(batch_size, dtype=torch.int64)
+    state = method.create_state(Task(batch_size, tuple(x.shape[1:]), device, x.dtype))
+    batch = Batch(x, y, Noise(make_key(0, device=device)), y, state)
+    network = ModelNetwork(model, dtype, fuse=fuse, fp8=fp8)
+
+    def step() -> None:
+        with network.step():
+            torch.autograd.grad(method.loss(network, batch).loss, list(model.parameters()))
+
+    return rehearse(step, dtype)
+
+
+def _summary(count: Count) -> dict[str, float]:
+    return {
+        "launches": count.launches,
+        "tflop": round(count.flops / 1e12, 3),
+        "gb": round(count.bytes / 1e9, 3),
+    }
+
+
+def _print(title: str, rows: dict[str, dict[str, Any]]) -> None:
+    table = Table("", "Launches", "TFLOP", "GB", title=title)
+    for name, row in rows.items():
+        table.add_row(name, f"{row['launches']:,}", f"{row['tflop']:.2f}", f"{row['gb']:.2f}")
+    Console().print(table)
+
+
+def main(argv: list[str]) -> dict[str, Any]:
+    cases = {name: (name, {}, False) for name in METHODS} | VARIANTS
+    parser = argparse.ArgumentParser(prog="python -m benchmarks ledger", description=__doc__)
+    parser.add_argument("--methods", default=",".join(cases), help="comma-separated; default: all")
+    parser.add_argument("--model", default="resnet18")
+    parser.add_argument("--batch-size", type=int, default=128)
+    parser.add_argument("--size", type=int, default=32, help="the images' height and width")
+    parser.add_argument("--cudnn", action="store_true", help="count as if cuDNN won every convolution")
+    parser.add_argument("--kernels", action="store_true", help="also print each kernel's share")
+    options = parser.parse_args(argv)
+    names = options.methods.split(",")
+    if unknown := [name for name in names if name not in cases]:
+        parser.error(f"unknown method {unknown[0]!r}; use {', '.join(cases)}")
+    setting = (options.model, options.batch_size, options.size)
+    results: dict[str, Any] = {}
+    for name in names:
+        method_name, method_options, fp8 = cases[name]
+        method = create_method(method_name, **method_options)
+        with preferring(LIBRARY) if options.cudnn else contextlib.nullcontext():
+            ours, stock = count_step(method, *setting, fp8=fp8), count_step(method, *setting, fuse=False)
+        kernels = {
+            key: _summary(c) for key, c in sorted(ours.by_name.items(), key=lambda item: -item[1].bytes)
+        }
+        results[name] = {"ours": _summary(ours.total()), "stock": _summary(stock.total()), "kernels": kernels}
+        if options.kernels:
+            _print(name, kernels)
+    rows = {f"{name}, {side}": result[side] for name, result in results.items() for side in ("ours", "stock")}
+    _print(f"{options.model}, batch {options.batch_size}: counts, not timings", rows)
+    convolutions = "cudnn" if options.cudnn else "triton"
+    return dict(
+        zip(("model", "batch_size", "size"), setting, strict=True), convolutions=convolutions, methods=results
+    )

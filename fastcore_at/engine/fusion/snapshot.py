@@ -1,0 +1,58 @@
+"""The Python state of a model, all of which a trace freezes: structure, modes, hooks and attributes."""
+
+from collections.abc import Hashable
+from typing import Any
+
+from torch import Tensor, nn
+from torch.nn.modules import module as torch_module
+
+_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+_BOOKKEEPING = frozenset(vars(nn.Module())) - {"training", "_parameters", "_buffers", "_modules"}
+_VALUES = frozenset({bool, int, float, str, type(None)})
+_DEEPEST = 4
+
+
+def is_intercepted(module: nn.Module) -> bool:
+    """Whether calling `module` runs more than its class's forward."""
+    hooked = any(getattr(module, name) or getattr(torch_module, f"_global{name}") for name in _HOOKS)
+    return hooked or "forward" in vars(module) or module._compiled_call_impl is not None
+
+
+class Snapshot:
+    """Two snapshots have equal keys when a trace of the model would be the same."""
+
+    def __init__(self, model: nn.Module) -> None:
+        # While these live, no other object can take their ids.
+        self._identified: list[object] = []
+        self.key = tuple(map(self._of_module, model.modules()))
+
+    def _of_module(self, module: nn.Module) -> Hashable:
+        attributes = [item for item in vars(module).items() if item[0] not in _BOOKKEEPING]
+        state = tuple(
+            (name, self._of_tensors(value) if name in ("_parameters", "_buffers") else self._of(value, 0))
+            for name, value in attributes
+        )
+        return self._of(module, 0), type(module), is_intercepted(module), state
+
+    @staticmethod
+    def _of_tensors(tensors: Any) -> Hashable:
+        return tuple(
+            (name, None if nn.parameter.is_lazy(t) else getattr(t, "shape", None))
+            for name, t in tensors.items()
+        )
+
+    def _of(self, value: Any, depth: int) -> Hashable:
+        if type(value) in _VALUES:
+            return value
+        if isinstance(value, Tensor) and depth == 0:
+            # A module's own tensors are looked up by name at each call.
+            return value.shape
+        if depth < _DEEPEST:
+            if isinstance(value, tuple | list | set):
+                return tuple(self._of(item, depth + 1) for item in value)
+            if isinstance(value, dict):
+                return tuple((key, self._of(item, depth + 1)) for key, item in value.items())
+        self._identified.append(value)
+        # A configuration object's fields steer a forward as a module's own attributes do.
+        is_record = depth == 0 and not callable(value) and hasattr(value, "__dict__")
+        return id(value), self._of(vars(value), depth + 1) if is_record else None

@@ -1,0 +1,143 @@
+"""The few ways of tiling a convolution that are worth timing, and the launch that each one makes."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import triton
+from torch import Tensor
+from triton.tools.tensor_descriptor import TensorDescriptor
+
+from fastcore_at.kernels.launch import launch
+from fastcore_at.kernels.network.tiles import OCTET
+
+_H100_PROCESSORS = 132
+
+
+@dataclass(frozen=True)
+class Tiling:
+    pixels: int
+    channels: int
+    depth: int
+    descriptors: bool = False
+
+    def __str__(self) -> str:
+        return (
+            f"{'descriptors' if self.descriptors else 'pointers'} {self.pixels}x{self.channels}x{self.depth}"
+        )
+
+    def options(self) -> dict[str, Any]:
+        # At most 64 accumulators a thread: the epilogues need the other registers.
+        large = self.pixels * self.channels > 64 * 128
+        return {
+            "DESCRIPTORS": self.descriptors,
+            "PIXELS": self.pixels,
+            "CHANNELS": self.channels,
+            "DEPTH": self.depth,
+            "num_warps": 8 if large else 4,
+            "num_stages": 3 if self.pixels == 128 else 4,
+        }
+
+
+@dataclass(frozen=True)
+class Product:
+    """One convolution or data gradient, as a matrix product of `source`'s pixels with `weight`."""
+
+    source: Tensor
+    weight: Tensor
+    """Contiguous: (channels, KH, KW, depth) if `depth_last`, else (depth, KH, KW, channels)."""
+    depth_last: bool
+    backward: bool
+    stride: int
+    input_size: tuple[int, int]
+    groups: int
+
+    @property
+    def channels(self) -> int:
+        return self.weight.shape[0 if self.depth_last else -1]
+
+    @property
+    def grid(self) -> tuple[int, int]:
+        height, width = self.input_size
+        return triton.cdiv(height, self.stride), triton.cdiv(width, self.stride)
+
+    @property
+    def pixels(self) -> int:
+        """In one group."""
+        return len(self.source) // self.groups * math.prod(self.grid)
+
+    @property
+    def phases(self) -> int:
+        return self.stride**2 if self.backward else 1
+
+    def tilings(self) -> list[Tiling]:
+        """The likeliest first. Each costs a build, so there are at most two."""
+        source, device = self.source, self.source.device
+        # fp32 is cuDNN's, which obeys the user's TF32 setting. The interpreter takes it, for tight tests.
+        if source.itemsize > 2 and device.type != "cpu":
+            return []
+        if source.itemsize == 1 and not self.depth_last:
+            return []
+        row_bytes = source.shape[-1] * source.itemsize
+        if row_bytes % 16:
+            return []
+        depth = (32 if row_bytes <= 32 else 64 if row_bytes % 128 else 128) // min(source.itemsize, 2)
+        channels = 16 if self.channels <= 16 else 64 if self.channels % 128 else 128
+        programs = self.groups * self.phases * self.pixels * self.channels // (128 * channels)
+        pixels = 64 if channels == 128 and programs < 0.9 * _H100_PROCESSORS else 128
+        pointers = Tiling(pixels, channels, depth)
+        descriptors = Tiling(pixels, channels, depth, descriptors=True)
+        return [descriptors, pointers] if self._describable(descriptors) else [pointers]
+
+    def _describable(self, tiling: Tiling) -> bool:
+        """Whether each tile is whole rows or whole images, on a GPU that has the copy engine."""
+        device, (height, width) = self.source.device, self.grid
+        if device.type == "cuda" and torch.cuda.get_device_capability(device) < (9, 0):
+            return False
+        area = height * width
+        whole = tiling.pixels % width == 0 and (tiling.pixels % area == 0 or area % tiling.pixels == 0)
+        return (
+            whole
+            and self.weight.shape[1] == 3
+            and tiling.channels >= 64
+            and self.source.shape[-1] % tiling.depth == 0
+            and (self.backward or all(size % self.stride == 0 for size in self.input_size))
+            and all(tensor.data_ptr() % 16 == 0 for tensor in (self.source, self.weight))
+        )
+
+    def _descriptors(self, tiling: Tiling) -> tuple[TensorDescriptor, TensorDescriptor]:
+        (height, width), stride = self.grid, 1 if self.backward else self.stride
+        rows = min(height, tiling.pixels // width)
+        box = [tiling.pixels // (rows * width), rows, 1, width, tiling.depth]
+        images, depth = len(self.source), self.source.shape[-1]
+        shape = [images, height, stride, width, stride * depth]
+        strides = [math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
+        slab = [tiling.channels, tiling.depth] if self.depth_last else [tiling.depth, tiling.channels]
+        row = math.prod(self.weight.shape[1:])
+        return (
+            TensorDescriptor(self.source, shape, strides, box),
+            TensorDescriptor(self.weight, [len(self.weight), row], [row, 1], slab),
+        )
+
+    def slots(self, tiling: Tiling) -> int:
+        """How many programs work on each channel of one group."""
+        return self.phases * triton.cdiv(self.pixels, tiling.pixels)
+
+    def launch(self, kernel: Any, tiling: Tiling, *tensors: Tensor | None, **options: Any) -> None:
+        operands = self._descriptors(tiling) if tiling.descriptors else (self.source, self.weight)
+        programs = triton.cdiv(self.pixels, tiling.pixels) * triton.cdiv(self.channels, tiling.channels)
+        unit = 16 // self.source.itemsize
+        sizes = (self.pixels, *self.grid, *self.input_size, self.weight.shape[1], self.stride)
+        launch(
+            kernel,
+            (programs, self.groups, self.phases),
+            *operands,
+            *tensors,
+            *sizes,
+            self.source.shape[-1] // unit,
+            self.channels // OCTET,
+            UNIT=unit,
+            **tiling.options(),
+            **options,
+        )

@@ -1,0 +1,143 @@
+"""Chooses among an operator's bodies for each shape: verify, time, and remember the winner on disk."""
+
+import contextlib
+import functools
+import hashlib
+import math
+import os
+import tempfile
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+import triton
+from torch import Tensor
+
+from fastcore_at.kernels.fallback import abandon
+from fastcore_at.kernels.operator import Operator, describe
+from fastcore_at.kernels.proof import with_copies
+
+Candidates = dict[str, Callable[..., Any]]
+"""By name, the likeliest first."""
+
+LIBRARY = "cudnn"
+_CALLS, _ROUNDS = 8, 3
+_HEAD_START_CYCLES = 8_000_000
+
+_preferred: list[str] = []
+
+
+@contextlib.contextmanager
+def preferring(kind: str) -> Iterator[None]:
+    """Take the candidate whose name starts with `kind` wherever there is one, untimed."""
+    _preferred.append(kind)
+    try:
+        yield
+    finally:
+        _preferred.pop()
+
+
+def cache_folder() -> Path:
+    if chosen := os.environ.get("FASTCORE_AT_CACHE"):
+        return Path(chosen) / "tuning"
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "fastcore-at" / "tuning"
+
+
+@functools.cache
+def _software() -> str:
+    sources = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
+    cudnn = torch.backends.cudnn.version() if torch.cuda.is_available() else None
+    return f"{torch.__version__} {triton.__version__} {cudnn} {hashlib.sha256(sources).hexdigest()}"
+
+
+def _entry(name: str, device: torch.device, args: Sequence[Any]) -> Path:
+    """One small file a choice, so that processes that tune at once never undo each other's work."""
+    hardware = torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
+    shapes = [(tuple(arg.shape), arg.dtype) if isinstance(arg, Tensor) else describe(arg) for arg in args]
+    return cache_folder() / hashlib.sha256(f"{_software()} {hardware} {name} {shapes}".encode()).hexdigest()
+
+
+def _read(entry: Path) -> str:
+    try:
+        return entry.read_text(errors="replace")
+    except OSError:
+        return ""
+
+
+def _write(entry: Path, choice: str) -> None:
+    # Without a writable cache, the next process tunes again.
+    with contextlib.suppress(OSError):
+        entry.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.NamedTemporaryFile("w", dir=entry.parent, suffix=".tmp", delete=False) as draft:
+            draft.write(choice)
+        Path(draft.name).replace(entry)
+
+
+def gpu_milliseconds(call: Callable[[], Any], device: torch.device) -> float:
+    """The GPU's time for one call, without Python's, as inside a graph."""
+    best = math.inf
+    with torch.cuda.device(device):
+        torch.cuda.synchronize()
+        for _ in range(_ROUNDS):
+            start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+            # The GPU spins while the host queues the calls, which then run back to back.
+            torch.cuda._sleep(_HEAD_START_CYCLES)
+            start.record()
+            for _ in range(_CALLS):
+                call()
+            end.record()
+            end.synchronize()
+            best = min(best, start.elapsed_time(end) / _CALLS)
+    return best
+
+
+def choose(
+    operator: Operator[..., Any],
+    candidates: Candidates,
+    args: Sequence[Any],
+    timer: Callable[[Callable[[], Any], torch.device], float] = gpu_milliseconds,
+) -> str:
+    """The name of the fastest candidate that passes the operator's proof. `args` are left unchanged."""
+    device = args[0].device
+    entry = _entry(operator.name, device, args)
+    if (remembered := _read(entry)) in candidates:
+        return remembered
+    times = {}
+    for name, body in candidates.items():
+        try:
+            operator.prove(body, args)
+            times[name] = timer(functools.partial(body, *with_copies(args, operator.mutated)), device)
+        except triton.OutOfResources:
+            continue  # The tile is too large for this GPU's shared memory.
+        except torch.OutOfMemoryError:
+            raise
+        except Exception as error:
+            abandon(f"the {name} form of {operator.name}", error)
+    if not times:
+        raise RuntimeError("none of its forms works here")
+    winner = min(times, key=times.__getitem__)
+    _write(entry, winner)
+    return winner
+
+
+def tuned(name: str, candidates_for: Callable[..., Candidates], **definition: Any) -> Operator[..., Any]:
+    """An operator whose fast body is the best of `candidates_for(*args)`."""
+    chosen: dict[Hashable, str] = {}
+
+    def best(*args: Any) -> Any:
+        candidates = candidates_for(*args)
+        kind = _preferred[-1] if _preferred else os.environ.get("FASTCORE_AT_CONVOLUTIONS", "")
+        choice = next(iter(candidates))
+        if kind:
+            choice = next((name for name in candidates if name.startswith(kind)), choice)
+        elif args[0].is_cuda and len(candidates) > 1:
+            # The operator's first call with these shapes is its proof, which never runs inside a capture.
+            key = tuple(map(describe, args))
+            if key not in chosen:
+                chosen[key] = choose(operator, candidates, args)
+            choice = chosen[key]
+        return candidates[choice](*args)
+
+    operator: Operator[..., Any] = Operator(name, triton=best, **definition)
+    return operator
