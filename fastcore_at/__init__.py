@@ -1,1 +1,31 @@
-"""Adversarial training on fused Triton kernels."""
+"""Adversarial training on fused Triton kernels, one CUDA graph a step."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from fastcore_at.engine.fusion import accelerate
+    from fastcore_at.engine.step import make_step
+    from fastcore_at.errors import InputError
+    from fastcore_at.evaluation import evaluate
+    from fastcore_at.models.checkpoint import load
+    from fastcore_at.training import train
+
+__version__ = "0.1.0"
+__all__ = ["InputError", "accelerate", "evaluate", "load", "make_step", "train"]
+
+_HOMES = {
+    "InputError": "errors",
+    "accelerate": "engine.fusion",
+    "evaluate": "evaluation",
+    "load": "models.checkpoint",
+    "make_step": "engine.step",
+    "train": "training",
+}
+
+
+def __getattr__(name: str) -> Any:
+    """Import on first use, so that the command line starts without PyTorch."""
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)

@@ -1,0 +1,46 @@
+"""The set of allowed perturbations, and the moves inside it."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+import torch
+from torch import Tensor
+
+from fastcore_at.attacks.noise import Noise
+from fastcore_at.errors import InputError
+from fastcore_at.kernels import l2_step, sign_step
+from fastcore_at.kernels.layout import sample_size
+from fastcore_at.kernels.perturb import Norm
+
+Start = Literal["zero", "bernoulli", "uniform", "normal"]
+
+
+@dataclass(frozen=True)
+class Threat:
+    """Points of [0, 1] within `eps` of the image, in the given norm."""
+
+    eps: float
+    norm: Norm = "linf"
+
+    def __post_init__(self) -> None:
+        if self.norm == "linf" and self.eps >= 1:
+            raise InputError(
+                f"eps {self.eps:g} would allow any image, since pixels lie in [0, 1]. "
+                f"Did you mean {self.eps:g}/255?"
+            )
+
+    def start(self, x: Tensor, kind: Start, noise: Noise, scale: float = 1.0) -> Tensor:
+        """A random point at `scale` times eps from `x`."""
+        radius = scale * self.eps
+        if kind == "zero":
+            return x
+        if self.norm == "linf":
+            return noise.around(x, kind, radius)
+        if kind != "uniform":
+            return noise.around(x, kind, radius / sample_size(x) ** 0.5)
+        direction = noise.around(torch.zeros_like(x), "normal", 1.0, box=False)
+        return l2_step(x, direction, x, radius * noise.uniform(x, len(x)), radius)
+
+    def step(self, point: Tensor, gradient: Tensor, x: Tensor, size: float) -> Tensor:
+        """The steepest step of length `size`, brought back into the set."""
+        return (sign_step if self.norm == "linf" else l2_step)(point, gradient, x, size, self.eps)

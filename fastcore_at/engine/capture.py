@@ -1,0 +1,132 @@
+"""Captures a step as a CUDA graph, and proves the graph before it is used."""
+
+import contextlib
+import traceback
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from fastcore_at.kernels.fallback import FastPathError, abandon
+
+Action = Callable[[], None]
+
+# A second step shows any host value that the capture froze.
+_PROOF_STEPS = 2
+
+
+class CudaGraphs:
+    """Records graphs on one side stream. They share a memory pool, so they must keep no outputs."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._stream = torch.cuda.Stream(device)
+        self._latest: torch.cuda.CUDAGraph | None = None
+
+    @contextlib.contextmanager
+    def warming(self) -> Iterator[None]:
+        """Run on the capture stream, so that per-stream workspaces exist before the capture."""
+        current = torch.cuda.current_stream(self._device)
+        self._stream.wait_stream(current)
+        try:
+            with torch.cuda.device(self._device), torch.cuda.stream(self._stream):
+                yield
+        finally:
+            current.wait_stream(self._stream)
+
+    @contextlib.contextmanager
+    def forbidding_syncs(self) -> Iterator[None]:
+        """A sync inside a real capture can leave CUDA's generator unusable, so look for one first."""
+        before = torch.cuda.get_sync_debug_mode()
+        torch.cuda.set_sync_debug_mode("error")
+        try:
+            yield
+        finally:
+            torch.cuda.set_sync_debug_mode(before)
+
+    def record(self, action: Action) -> Action:
+        graph = torch.cuda.CUDAGraph()
+        pool = self._latest.pool() if self._latest else None
+        # thread_local: a data loader's threads may call CUDA meanwhile.
+        with torch.cuda.graph(graph, pool, self._stream, capture_error_mode="thread_local"):
+            action()
+        self._latest = graph
+        return graph.replay
+
+
+def graphs_for(device: torch.device) -> CudaGraphs | None:
+    return CudaGraphs(device) if device.type == "cuda" else None
+
+
+def generator_states(device: torch.device) -> dict[str, Tensor]:
+    """PyTorch's own generators, which dropout draws from."""
+    on_gpu = {"cuda": torch.cuda.get_rng_state(device)} if device.type == "cuda" else {}
+    return {"cpu": torch.get_rng_state(), **on_gpu}
+
+
+def restore_generators(states: dict[str, Tensor], device: torch.device) -> None:
+    torch.set_rng_state(states["cpu"])
+    if device.type == "cuda" and "cuda" in states:
+        torch.cuda.set_rng_state(states["cuda"], device)
+
+
+def capture(action: Action, state: Sequence[Tensor], graphs: CudaGraphs) -> Action:
+    """A replay of `action`, or else `action` itself. `state` is all that it changes, and is left as it was."""
+    device = state[0].device
+    start, generators = [tensor.clone() for tensor in state], generator_states(device)
+
+    def trial(run: Action, steps: int = _PROOF_STEPS) -> list[Tensor]:
+        try:
+            for _ in range(steps):
+                run()
+            return [tensor.clone() for tensor in state]
+        finally:
+            torch._foreach_copy_(list(state), start)
+            restore_generators(generators, device)
+
+    def without_syncs() -> None:
+        with graphs.forbidding_syncs():
+            action()
+
+    # The first run tunes and proves the kernels. An error here is the step's own.
+    with graphs.warming():
+        trial(action, steps=1)
+    try:
+        with graphs.warming():
+            expected = trial(without_syncs)
+            spread = _disagreement(trial(action), expected, start)
+            replay = graphs.record(action)
+            trial(action, steps=0)
+            error = _disagreement(trial(replay), expected, start)
+        # Layers that add with atomics do not even repeat themselves.
+        if not error <= 4 * spread + 1e-3:
+            raise FastPathError(f"a replay differs from the uncaptured step by {error:.1%} of its update")
+    except torch.OutOfMemoryError:
+        raise
+    except RuntimeError as cause:
+        abandon("a CUDA graph", cause if isinstance(cause, FastPathError) else _located(cause))
+        return action
+    return replay
+
+
+def _disagreement(found: Sequence[Tensor], expected: Sequence[Tensor], start: Sequence[Tensor]) -> float:
+    """The largest error in any tensor, as a share of how far that tensor moved."""
+
+    def distance(first: Tensor, second: Tensor) -> float:
+        if not first.is_floating_point():
+            first, second = first.double(), second.double()
+        return float(torch.dist(first.nan_to_num(-1, 1, -1), second.nan_to_num(-1, 1, -1)))
+
+    return max(
+        distance(a, b) / max(distance(b, c), 1e-30) for a, b, c in zip(found, expected, start, strict=True)
+    )
+
+
+def _located(cause: Exception) -> RuntimeError:
+    """Name the innermost line outside PyTorch, which is the one to change."""
+    frames = traceback.extract_tb(cause.__traceback__)
+    frame = next(f for f in reversed(frames) if Path(torch.__file__).parent not in Path(f.filename).parents)
+    located = RuntimeError(f"{Path(frame.filename).name}, line {frame.lineno} ({frame.line}): {cause}")
+    located.__cause__ = cause
+    return located

@@ -1,0 +1,39 @@
+"""A step's scalars, and their sums, kept on the device."""
+
+import torch
+from torch import Tensor
+
+from fastcore_at.errors import InputError
+
+_CAPACITY = 32
+
+
+class Metrics:
+    def __init__(self, device: torch.device) -> None:
+        self.names: list[str] = []
+        self.latest, self.sums = (
+            torch.zeros(_CAPACITY, dtype=torch.float64, device=device) for _ in range(2)
+        )
+        self.samples = torch.zeros((), dtype=torch.int64, device=device)
+
+    def record(self, values: dict[str, Tensor], samples: int) -> None:
+        self.names = self.names or list(values)
+        if list(values) != self.names or len(values) > _CAPACITY:
+            raise InputError(f"A method must report the same metrics, at most {_CAPACITY}, at every step.")
+        self.latest[: len(values)].copy_(
+            torch.stack([value.detach().reshape(()) for value in values.values()])
+        )
+        self.sums.add_(self.latest, alpha=samples)
+        self.samples.add_(samples)
+
+    def last_step(self) -> dict[str, Tensor]:
+        """Device scalars that no later step overwrites."""
+        return dict(zip(self.names, self.latest[: len(self.names)].clone(), strict=True))
+
+    def means(self) -> Tensor:
+        """Since the last reset, in the order of `names`."""
+        return self.sums[: len(self.names)] / self.samples
+
+    def reset(self) -> None:
+        self.sums.zero_()
+        self.samples.zero_()

@@ -1,0 +1,67 @@
+"""A training set that lives on the device, and is batched and augmented there."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fastcore_at.kernels import gather_batch
+from fastcore_at.loaders.imageset import ImageSet
+
+
+@dataclass(frozen=True)
+class Augmentation:
+    pad: int = 0
+    flip: bool = False
+    cutout: int = 0
+
+    def __str__(self) -> str:
+        parts = {
+            f"crop with pad {self.pad}": self.pad,
+            "flip": self.flip,
+            f"cutout {self.cutout}": self.cutout,
+        }
+        return ", ".join(text for text, used in parts.items() if used) or "none"
+
+
+def batch_sizes(samples: int, batch_size: int) -> list[int]:
+    """One epoch's batches. A last one under a quarter full is dropped: its statistics are mostly noise."""
+    full, rest = divmod(samples, batch_size)
+    keeps_rest = not full or (rest > 1 and 4 * rest >= batch_size)
+    return [batch_size] * full + [rest] * keeps_rest
+
+
+class ResidentFeed:
+    """Each `draw` takes the next samples of the epoch's order, with no help from the host."""
+
+    def __init__(
+        self,
+        data: ImageSet,
+        augmentation: Augmentation,
+        device: torch.device,
+        dtype: torch.dtype = torch.float32,
+        layout: torch.memory_format = torch.channels_last,
+    ) -> None:
+        self._images, self._labels = (
+            torch.from_numpy(data.images).to(device),
+            torch.from_numpy(data.labels).to(device),
+        )
+        self._augmentation, self._dtype, self._layout = augmentation, dtype, layout
+        self._offsets = torch.arange(len(data), device=device)
+        self.order = self._offsets.clone()
+        self.cursor = torch.zeros((), dtype=torch.int64, device=device)
+
+    def shuffle(self, seed: int, epoch: int) -> None:
+        self.order.copy_(torch.from_numpy(np.random.default_rng([seed, epoch]).permutation(len(self.order))))
+        self.cursor.zero_()
+
+    def draw(self, size: int, key: Tensor, stream: int) -> tuple[Tensor, Tensor, Tensor]:
+        # Warm-up steps at the end of an epoch run past it, so wrap round.
+        index = self.order.index_select(0, (self._offsets[:size] + self.cursor) % len(self.order))
+        self.cursor.add_(size)
+        x = gather_batch(self._images, index, key, stream, **vars(self._augmentation))
+        return x.to(self._dtype, memory_format=self._layout), self._labels.index_select(0, index), index
+
+    def mutated(self) -> list[Tensor]:
+        return [self.cursor]
