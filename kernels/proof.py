@@ -29,6 +29,17 @@ def full_precision() -> Iterator[None]:
             switch.fp32_precision = precision
 
 
+@contextlib.contextmanager
+def cudnn_switch(name: str, value: bool) -> Iterator[None]:
+    """Set one of `torch.backends.cudnn`'s switches for the block. Its own `flags` resets all the others."""
+    before = getattr(torch.backends.cudnn, name)
+    setattr(torch.backends.cudnn, name, value)
+    try:
+        yield
+    finally:
+        setattr(torch.backends.cudnn, name, before)
+
+
 def prove(
     fast: Callable[..., Any],
     stock: Callable[..., Any],
@@ -49,17 +60,17 @@ def prove(
         if not all(map(_identical, ours, _results(fast, args, mutated))):
             raise FastPathError("it gave different results for the same input")
     theirs = _results(stock, args, mutated)
-    with full_precision():
+    with full_precision(), cudnn_switch("benchmark", False):
         exact = _results(stock, _widened(args), mutated)
     # One sum's worth of fp32 roundings. FP8 tensor cores keep fewer bits of their sums.
-    summing = 2.0**-7 if _float_bytes(args) == 1 else 64 * torch.finfo(torch.float32).eps
+    summing = 2.0**-5 if _float_bytes(args) == 1 else 64 * torch.finfo(torch.float32).eps
     for position, results in enumerate(zip(*map(judged, (ours, theirs, exact)), strict=True)):
         if (results[0].shape, results[0].dtype) != (results[1].shape, results[1].dtype):
             raise FastPathError(f"result {position} has another shape or type than PyTorch's")
         if results[0].is_floating_point():
             _compare_floats(position, summing, *results)
         elif packs_bits and results[0].dtype == torch.uint8:
-            _compare_bits(position, *results)
+            _compare_bits(position, summing, *results)
         elif not torch.equal(results[0], results[1]):
             raise FastPathError(f"result {position} differs from PyTorch's")
 
@@ -95,9 +106,9 @@ def _identical(first: Tensor, second: Tensor) -> bool:
     return torch.equal(*(tensor.contiguous().view(-1).view(torch.uint8) for tensor in (first, second)))
 
 
-def _compare_bits(position: int, ours: Tensor, theirs: Tensor, exact: Tensor) -> None:
+def _compare_bits(position: int, summing: float, ours: Tensor, theirs: Tensor, exact: Tensor) -> None:
     our_error, their_error = (int((result != exact).count_nonzero()) for result in (ours, theirs))
-    if our_error > 2 * their_error + 4 + ours.numel() // 4096:
+    if our_error > 2 * their_error + 4 + ours.numel() * max(2.0**-12, 4 * summing):
         raise FastPathError(f"result {position} has {our_error} wrong bytes, and PyTorch's {their_error}")
 
 

@@ -40,6 +40,7 @@ class ModelNetwork:
             raise InputError("FP8 attacks need the fused network, at precision bf16 or fp16.")
         self._fuser = Fuser(self._model, self._feature_module) if fuse else None
         self._weights: Weights | None = None
+        self._one: Tensor | None = None
 
     @contextlib.contextmanager
     def step(self) -> Iterator[None]:
@@ -52,6 +53,7 @@ class ModelNetwork:
             yield
         finally:
             self._weights.join()
+            self._one = None
             # What was done inside a nested step is unknown to the outer one.
             self._weights = None if outer is None else Weights(self._dtype)
 
@@ -68,9 +70,18 @@ class ModelNetwork:
         with torch.enable_grad():
             with evaluating(self._model) if mode == "eval" else contextlib.nullcontext():
                 (output,) = self._run([images], attack=not keep)
-            scale = None if self._loss_scale is None else self._loss_scale.value
-            (gradient,) = torch.autograd.grad(loss(output), images, scale, retain_graph=keep)
+            scale, value = None if self._loss_scale is None else self._loss_scale.value, loss(output)
+            seed = self._one_like(value) if scale is None else scale
+            (gradient,) = torch.autograd.grad(value, images, seed, retain_graph=keep)
         return gradient if scale is None else gradient / scale, output if keep else output.detach()
+
+    def _one_like(self, value: Tensor) -> Tensor | None:
+        """Autograd would launch a kernel to make this for every attack pass."""
+        if self._weights is None or value.ndim:
+            return None
+        if self._one is None or self._one.dtype != value.dtype:
+            self._one = torch.ones_like(value)
+        return self._one
 
     def _run(self, batches: Sequence[Tensor], attack: bool) -> list[Output]:
         device, weights = batches[0].device, self._weights or Weights(self._dtype)

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -51,8 +51,9 @@ def _candidates(
     return {**{str(tiling): functools.partial(by_triton, tiling) for tiling in tilings}, LIBRARY: by_library}
 
 
-def _forward_product(x: Tensor, weight: Tensor, geometry: Geometry, groups: int) -> Product:
-    return Product(x, weight, True, False, geometry[0], (x.shape[1], x.shape[2]), groups)
+def _forward_product(args: Sequence[Any], groups: int) -> Product:
+    x, weight, _, geometry, _, residual = args[:6]
+    return Product(x, weight, True, False, geometry[0], x.shape[1:3], groups, light=residual is None)
 
 
 def _forward_accepts(x: Tensor, weight: Tensor, weight_scale: Any, geometry: Geometry, *rest: Any) -> bool:
@@ -82,12 +83,10 @@ def _fake(x: Tensor, weight: Tensor, weight_scale: Any, geometry: Geometry, *res
 
 
 def _by_triton(tiling: Tiling, *args: Any) -> Pair:
-    x, weight, weight_scale, geometry, bias, residual, activation, _, _ = args
+    _, _, weight_scale, _, bias, residual, activation, _, _ = args
     out, gate = _fake(*args)
     tensors = (weight_scale, bias, residual, out, present(gate), None)
-    _forward_product(x, weight, geometry, 1).launch(
-        gemm.forward_kernel, tiling, *tensors, ACTIVATION=activation
-    )
+    _forward_product(args, 1).launch(gemm.forward_kernel, tiling, *tensors, ACTIVATION=activation)
     return out, gate
 
 
@@ -101,9 +100,7 @@ def _by_library(*args: Any) -> Pair:
 
 convolve: Operator[..., Pair] = tuned(
     "convolve",
-    lambda x, weight, _, geometry, *rest: _candidates(
-        _forward_product(x, weight, geometry, 1), geometry, _by_triton, _by_library
-    ),
+    lambda *args: _candidates(_forward_product(args, 1), args[3], _by_triton, _by_library),
     reference=_reference,
     fake=_fake,
     accepts=_forward_accepts,
@@ -139,11 +136,11 @@ def _measuring_fake(*args: Any) -> Pair:
 
 
 def _measuring_by_triton(tiling: Tiling, *args: Any) -> Pair:
-    x, weight, weight_scale, geometry, bias, residual, dtype, groups, *norm = args
+    _, _, weight_scale, _, bias, residual, dtype, groups, *norm = args
     out, _ = _fake(*args[:6], "", False, dtype)
     moments = empty_moments(out, groups, tiling.pixels)
     tensors = (weight_scale, bias, residual, out, None, moments)
-    _forward_product(x, weight, geometry, groups).launch(gemm.forward_kernel, tiling, *tensors, ACTIVATION="")
+    _forward_product(args, groups).launch(gemm.forward_kernel, tiling, *tensors, ACTIVATION="")
     return out, combine_moments(out, moments, tiling.pixels, *norm)
 
 
@@ -154,8 +151,8 @@ def _measuring_by_library(*args: Any) -> Pair:
 
 convolve_and_measure: Operator[..., Pair] = tuned(
     "convolve_and_measure",
-    lambda x, weight, _, geometry, bias, residual, dtype, groups, *norm: _candidates(
-        _forward_product(x, weight, geometry, groups), geometry, _measuring_by_triton, _measuring_by_library
+    lambda *args: _candidates(
+        _forward_product(args, args[7]), args[3], _measuring_by_triton, _measuring_by_library
     ),
     reference=_measuring_reference,
     fake=_measuring_fake,
@@ -195,11 +192,14 @@ def _backward_fake(*args: Any) -> Pair:
 
 
 def _backward_product(*args: Any) -> Product:
-    gradient, weight, _, geometry, height, width, _, _, _, table = args[:10]
+    gradient, weight, _, geometry, height, width, addend, _, x, table = args[:10]
     # FP8 products need the summed axis last in memory, so those weights come transposed.
     transposed = not weight.is_contiguous()
     stored = weight.transpose(0, 3) if transposed else weight
-    return Product(gradient, stored, transposed, True, geometry[0], (height, width), group_count(table))
+    light = addend is None and x is None
+    return Product(
+        gradient, stored, transposed, True, geometry[0], (height, width), group_count(table), light
+    )
 
 
 def _backward_accepts(*args: Any) -> bool:

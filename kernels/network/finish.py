@@ -12,7 +12,7 @@ import triton.language as tl
 from torch import Tensor
 
 from fastcore_at.kernels.network.activation import apply_gate, gated
-from fastcore_at.kernels.network.normalize import standardized
+from fastcore_at.kernels.network.normalize_backward import standardized
 from fastcore_at.kernels.network.tiles import (
     MOST_ELEMENTS,
     by_group,

@@ -1,12 +1,13 @@
 """PyTorch's own convolutions (cuDNN on a GPU), on our layout."""
 
-import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
 
 import torch
 from torch import Tensor
 
 from fastcore_at.kernels.network.tiles import narrowed, widened
+from fastcore_at.kernels.proof import cudnn_switch
 
 Geometry = Sequence[int]
 """Stride, padding and dilation, each down and across, then the number of channel groups."""
@@ -35,15 +36,9 @@ def _settings(geometry: Geometry) -> tuple[object, ...]:
     return geometry[0:2], geometry[2:4], geometry[4:6], False, (0, 0), geometry[6]
 
 
-@contextlib.contextmanager
-def _repeatable() -> Iterator[None]:
+def _repeatable() -> AbstractContextManager[None]:
     """Some of cuDNN's algorithms add with atomics, in no fixed order."""
-    before = torch.backends.cudnn.deterministic
-    torch.backends.cudnn.deterministic = True
-    try:
-        yield
-    finally:
-        torch.backends.cudnn.deterministic = before
+    return cudnn_switch("deterministic", True)
 
 
 def _operand(tensor: Tensor) -> Tensor:

@@ -1,4 +1,4 @@
-"""Batch-norm, residual add and activation in one pass, and batch-norm's own backward."""
+"""Batch-norm, residual add and activation in one pass."""
 
 from typing import Any
 
@@ -8,7 +8,7 @@ import triton.language as tl
 from torch import Tensor
 
 from fastcore_at.kernels.network.activation import activated, empty_results, store_activated
-from fastcore_at.kernels.network.statistics import INVERSE_STD, MEAN, SCALE, SHIFT
+from fastcore_at.kernels.network.statistics import SCALE, SHIFT
 from fastcore_at.kernels.network.tiles import (
     by_group,
     group_count,
@@ -16,9 +16,7 @@ from fastcore_at.kernels.network.tiles import (
     load_channels,
     load_tile,
     locate,
-    narrowed,
     present,
-    store_tile,
     tileable,
     widened,
 )
@@ -112,85 +110,3 @@ normalize: Operator[..., tuple[Tensor, Tensor]] = Operator(
     packs_bits=True,
 )
 """activation(norm(x) + norm(other)), and its gate. A term without a table is added as it is."""
-
-
-@triton.jit(do_not_specialize=["term", "terms", "pixels", "octets"])
-def _normalize_backward_kernel(
-    gradient: tl.tensor,
-    table: tl.tensor,
-    x: tl.tensor,
-    sums: tl.tensor,
-    addend: tl.tensor,
-    out: tl.tensor,
-    term: tl.tensor,
-    terms: tl.tensor,
-    pixels: tl.tensor,
-    octets: tl.tensor,
-    PIXELS: tl.constexpr,
-    CHANNELS: tl.constexpr,
-) -> None:
-    _, rows, valid, block = locate(pixels, octets, PIXELS, CHANNELS)
-    group, channels = tl.program_id(1), octets * 8
-    values = load_tile(gradient, rows, valid, block, channels, CHANNELS).to(tl.float32)
-    if sums is not None:
-        mean = load_channels(table, group * 4, block, channels, CHANNELS)
-        inverse_std = load_channels(table, group * 4 + 1, block, channels, CHANNELS)
-        level = load_channels(sums, group * terms, block, channels, CHANNELS) / pixels
-        slope = load_channels(sums, group * terms + term, block, channels, CHANNELS) / pixels * inverse_std
-        centred = load_tile(x, rows, valid, block, channels, CHANNELS).to(tl.float32) - mean[None, :]
-        values -= level[None, :] + centred * slope[None, :]
-    values *= load_channels(table, group * 4 + 2, block, channels, CHANNELS)[None, :]
-    if addend is not None:
-        values += load_tile(addend, rows, valid, block, channels, CHANNELS).to(tl.float32)
-    store_tile(out, values, rows, valid, block, channels)
-
-
-def standardized(x: Tensor, table: Tensor) -> Tensor:
-    return (by_group(x, len(table)) - table[:, None, MEAN]) * table[:, None, INVERSE_STD]
-
-
-def _backward_reference(
-    gradient: Tensor,
-    table: Tensor,
-    x: Tensor | None,
-    sums: Tensor | None,
-    addend: Tensor | None,
-    term: int,
-    dtype: torch.dtype,
-) -> Tensor:
-    values = by_group(gradient, len(table))
-    if x is not None and sums is not None:
-        values = values - (sums[:, None, 0] + standardized(x, table) * sums[:, None, term]) / values.shape[1]
-    values = (values * table[:, None, SCALE]).view(gradient.shape)
-    return narrowed(values if addend is None else values + widened(addend), dtype)
-
-
-def _backward_triton(
-    gradient: Tensor,
-    table: Tensor,
-    x: Tensor | None,
-    sums: Tensor | None,
-    addend: Tensor | None,
-    term: int,
-    dtype: torch.dtype,
-) -> Tensor:
-    out = gradient.new_empty(gradient.shape, dtype=dtype)
-    terms = 0 if sums is None else sums.shape[1]
-    launch_over(
-        _normalize_backward_kernel, out, len(table), gradient, table, x, sums, addend, out, term, terms
-    )
-    return out
-
-
-normalize_backward: Operator[..., Tensor] = Operator(
-    "normalize_backward",
-    reference=_backward_reference,
-    triton=_backward_triton,
-    fake=lambda gradient, *args: gradient.new_empty(gradient.shape, dtype=args[-1]),
-    accepts=tileable,
-)
-"""The gradient of batch-norm's input, plus `addend`.
-
-`sums` are those of `finish_gradient`, and `term` is the row that belongs to `x`. Without `x` and `sums` the
-statistics are constants, as in eval mode.
-"""

@@ -17,27 +17,20 @@ _H100_PROCESSORS = 132
 
 @dataclass(frozen=True)
 class Tiling:
+    descriptors: bool
     pixels: int
     channels: int
     depth: int
-    descriptors: bool = False
+    warps: int
+    stages: int
 
     def __str__(self) -> str:
-        return (
-            f"{'descriptors' if self.descriptors else 'pointers'} {self.pixels}x{self.channels}x{self.depth}"
-        )
+        loads = "descriptors" if self.descriptors else "pointers"
+        return f"{loads} {self.pixels}x{self.channels}x{self.depth}, {self.warps} warps, {self.stages} stages"
 
     def options(self) -> dict[str, Any]:
-        # At most 64 accumulators a thread: the epilogues need the other registers.
-        large = self.pixels * self.channels > 64 * 128
-        return {
-            "DESCRIPTORS": self.descriptors,
-            "PIXELS": self.pixels,
-            "CHANNELS": self.channels,
-            "DEPTH": self.depth,
-            "num_warps": 8 if large else 4,
-            "num_stages": 3 if self.pixels == 128 else 4,
-        }
+        blocks = {"PIXELS": self.pixels, "CHANNELS": self.channels, "DEPTH": self.depth}
+        return {"DESCRIPTORS": self.descriptors, **blocks, "num_warps": self.warps, "num_stages": self.stages}
 
 
 @dataclass(frozen=True)
@@ -52,6 +45,8 @@ class Product:
     stride: int
     input_size: tuple[int, int]
     groups: int
+    light: bool
+    """The epilogue reads no other tile, and so leaves room for 128 accumulators a thread."""
 
     @property
     def channels(self) -> int:
@@ -72,7 +67,7 @@ class Product:
         return self.stride**2 if self.backward else 1
 
     def tilings(self) -> list[Tiling]:
-        """The likeliest first. Each costs a build, so there are at most two."""
+        """The likeliest first. Each costs a build, so there are at most three."""
         source, device = self.source, self.source.device
         # fp32 is cuDNN's, which obeys the user's TF32 setting. The interpreter takes it, for tight tests.
         if source.itemsize > 2 and device.type != "cpu":
@@ -84,11 +79,19 @@ class Product:
             return []
         depth = (32 if row_bytes <= 32 else 64 if row_bytes % 128 else 128) // min(source.itemsize, 2)
         channels = 16 if self.channels <= 16 else 64 if self.channels % 128 else 128
-        programs = self.groups * self.phases * self.pixels * self.channels // (128 * channels)
-        pixels = 64 if channels == 128 and programs < 0.9 * _H100_PROCESSORS else 128
-        pointers = Tiling(pixels, channels, depth)
-        descriptors = Tiling(pixels, channels, depth, descriptors=True)
-        return [descriptors, pointers] if self._describable(descriptors) else [pointers]
+        # Descriptors put the pixels along wgmma's wide side, and pointers the channels.
+        narrow = Tiling(True, 128, 64, depth, 4, 3)
+        if channels < 128:
+            described, pointed = (
+                [narrow] if channels == 64 else [],
+                [Tiling(False, 128, channels, depth, 4, 3)],
+            )
+        elif self.groups * self.phases * self.pixels * self.channels < 0.9 * _H100_PROCESSORS * 128 * 128:
+            described, pointed = [Tiling(True, 128, 64, depth, 4, 4)], [Tiling(False, 64, 128, depth, 4, 4)]
+        else:
+            described = [Tiling(True, 128, 128, depth, 4 if self.light else 8, 3), narrow]
+            pointed = [Tiling(False, 128, 128, depth, 8, 3), Tiling(False, 64, 128, depth, 4, 4)]
+        return [*filter(self._describable, described), *pointed][:3]
 
     def _describable(self, tiling: Tiling) -> bool:
         """Whether each tile is whole rows or whole images, on a GPU that has the copy engine."""
@@ -100,7 +103,6 @@ class Product:
         return (
             whole
             and self.weight.shape[1] == 3
-            and tiling.channels >= 64
             and self.source.shape[-1] % tiling.depth == 0
             and (self.backward or all(size % self.stride == 0 for size in self.input_size))
             and all(tensor.data_ptr() % 16 == 0 for tensor in (self.source, self.weight))

@@ -2,16 +2,18 @@
 
 import functools
 from collections import Counter, defaultdict
+from collections.abc import Iterable
 
 import torch
 from torch import Tensor
 
 from fastcore_at.engine.fusion.forward import Pass, Tape
-from fastcore_at.engine.fusion.stages import Convolve, Normalize, Pool, sources_of
+from fastcore_at.engine.fusion.regions import Pool
+from fastcore_at.engine.fusion.stages import Convolve, Normalize, sources_of
 from fastcore_at.kernels.network.convolution import convolve_backward
 from fastcore_at.kernels.network.finish import finish_gradient
 from fastcore_at.kernels.network.library import weight_gradient
-from fastcore_at.kernels.network.normalize import normalize_backward
+from fastcore_at.kernels.network.normalize_backward import normalize_backward, normalize_backward_pair
 from fastcore_at.kernels.network.tiles import wide_type
 
 _NO_FINISHING = (None,) * 5
@@ -20,7 +22,7 @@ _FP8_PEAK = 16.0
 
 
 class Backward:
-    """`inputs` names the inputs whose gradients are wanted, and `weights` says whether the parameters' are."""
+    """`inputs` names those whose gradients are wanted, and `weights` says whether the parameters' are."""
 
     def __init__(self, run: Pass, tape: Tape, inputs: set[str], weights: bool) -> None:
         self._run, self._tape, self._inputs = run, tape, inputs
@@ -30,16 +32,17 @@ class Backward:
         self._finished: dict[str, tuple[Tensor, Tensor | None]] = {}
         self._awaited = Counter({name: len(readers) for name, readers in run.plan.readers.items()})
 
-    def input_gradients(self, gradients: list[Tensor]) -> list[Tensor | None]:
+    def input_gradients(self, gradients: dict[str, Tensor]) -> list[Tensor | None]:
+        """`gradients` are the outputs'. Only pooled features that a Linear reads may be missing."""
         plan = self._run.plan
-        scale = _fp8_scale(gradients, per_sample=not plan.training) if plan.fp8_values else None
-        for name, gradient in zip(plan.outputs, gradients, strict=True):
+        scale = _fp8_scale(gradients.values(), per_sample=not plan.training) if plan.fp8_values else None
+        for name, gradient in gradients.items():
             self._shares[name].append((gradient if scale is None else _scaled(gradient, scale)).contiguous())
         for stage in reversed(plan.stages.values()):
-            if stage.output not in self._differentiated:
-                continue
             if isinstance(stage, Pool):
-                self._share(stage.source, self._shares.pop(stage.output)[0])
+                self._pool(stage)
+            elif stage.output not in self._differentiated:
+                continue
             elif isinstance(stage, Convolve):
                 self._convolve(stage, self._finish(stage.output)[0])
             else:
@@ -50,6 +53,23 @@ class Backward:
                     self._tape.pop(("value", source), None)
         results = [self._finish(name)[0] if name in self._inputs else None for name in plan.inputs]
         return [g if g is None or scale is None else _scaled(g, scale.reciprocal()) for g in results]
+
+    def _pool(self, stage: Pool) -> None:
+        shares = self._shares.pop(stage.output, [])
+        if stage.linear is not None and stage.logits in self._differentiated:
+            weight = self._tape["weight", stage.linear]
+            gradient = self._shares.pop(stage.logits)[0].to(weight.dtype)
+            if self._deposits is not None and self._run.learns(stage.linear):
+                features = self._tape["value", stage.output].to(weight.dtype)
+                for parameter, total in zip(
+                    self._run.parameters[stage.linear], (gradient.T @ features, gradient.sum(0)), strict=True
+                ):
+                    self._deposits.add(parameter, total)
+            shares = [
+                torch.addmm(shares[0].to(weight.dtype), gradient, weight) if shares else gradient @ weight
+            ]
+        if stage.output in self._differentiated:
+            self._share(stage.source, shares[0])
 
     def _convolve(self, stage: Convolve, gradient: Tensor) -> None:
         if stage.residual is not None:
@@ -90,23 +110,39 @@ class Backward:
 
     def _normalize(self, stage: Normalize, gradient: Tensor, sums: Tensor | None) -> None:
         summed = self._run.summed_terms(stage, self._deposits is not None)
-        for term in stage.terms:
-            name, norm = term.source, term.norm
-            if norm is None:
-                self._share(name, gradient)
-                continue
-            row = summed.index(term) + 1 if term in summed else 0
-            if self._deposits is not None and sums is not None and row:
-                gamma, beta = self._run.parameters[norm]
+        if self._deposits is not None and sums is not None:
+            for row, term in enumerate(summed, 1):
+                gamma, beta = self._run.parameters[term.norm]
                 self._deposits.add(gamma, *sums[:, row])
                 self._deposits.add(beta, *sums[:, 0])
-            if name in self._differentiated:
-                batch = (self._tape["value", name], sums) if norm in self._run.plan.training else (None, None)
+        if self._is_pair(stage):
+            operands = self._finishing(stage.output)[1:]
+            pair = normalize_backward_pair(gradient, sums, *operands, self._type_of(stage.terms[0].source))
+            for term, share in zip(stage.terms, pair, strict=True):
+                self._share(term.source, share)
+            return
+        for term in stage.terms:
+            name, norm, share = term.source, term.norm, gradient
+            if norm is not None and name in self._differentiated:
+                trains = norm in self._run.plan.training
+                x, row = (self._tape["value", name], summed.index(term) + 1) if trains else (None, 0)
                 addend = self._added(name, self._shares.pop(name, []))
                 dtype = self._type_of(name) if self._awaited[name] == 1 else self._run.dtype
-                self._share(
-                    name, normalize_backward(gradient, self._tape["table", norm], *batch, addend, row, dtype)
-                )
+                table = self._tape["table", norm]
+                share = normalize_backward(gradient, table, x, sums if trains else None, addend, row, dtype)
+            self._share(name, share)
+
+    def _is_pair(self, stage: Normalize) -> bool:
+        """Whether it adds two train-mode batch-norms, and is the only reader of what they normalise."""
+        plan, names = self._run.plan, sources_of(stage)
+        return (
+            sum(term.norm in plan.training for term in stage.terms) == 2
+            and all(
+                n in self._differentiated and len(plan.readers[n]) == 1 and n not in plan.outputs
+                for n in names
+            )
+            and self._type_of(names[0]) == self._type_of(names[1])
+        )
 
     def _share(self, name: str, gradient: Tensor) -> None:
         self._awaited[name] -= 1
@@ -144,7 +180,7 @@ class Backward:
         return finish_gradient(share, *self._run.shapes[name][1:3], *finishing, dtype)
 
 
-def _fp8_scale(gradients: list[Tensor], per_sample: bool) -> Tensor:
+def _fp8_scale(gradients: Iterable[Tensor], per_sample: bool) -> Tensor:
     """Backward is linear, so one scale serves all layers. Only batch statistics mix the samples."""
     axes = 1 if per_sample else (0, 1)
     peaks = (

@@ -7,14 +7,13 @@ import torch
 from torch import Tensor, nn
 
 from fastcore_at.engine.fusion.gradients import Deposits
-from fastcore_at.engine.fusion.regions import Term
+from fastcore_at.engine.fusion.regions import Pool, Term
 from fastcore_at.engine.fusion.stages import (
     FP8_VALUES,
     Convolve,
     Filter,
     Normalize,
     Plan,
-    Pool,
     Shape,
     Stage,
     layers_of,
@@ -22,12 +21,13 @@ from fastcore_at.engine.fusion.stages import (
 )
 from fastcore_at.engine.fusion.weights import Prepared
 from fastcore_at.kernels.network.convolution import convolve, convolve_and_measure
+from fastcore_at.kernels.network.head import classify
 from fastcore_at.kernels.network.normalize import normalize
 from fastcore_at.kernels.network.statistics import measure
 from fastcore_at.kernels.network.tiles import present
 
 Tape = dict[tuple[str, Any], Tensor]
-"""Keyed by ("value", name), ("gate", name) or ("table", layer)."""
+"""Keyed by ("value", name), ("gate", name), ("table", layer) or ("weight", layer)."""
 
 
 @dataclass(frozen=True)
@@ -55,10 +55,12 @@ class Pass:
         """The values through which a gradient flows on its way to `inputs`, and perhaps to the weights."""
         values = set(inputs)
         for stage in self.plan.stages.values():
-            if values.intersection(sources_of(stage)) or (
-                weights and any(map(self.learns, layers_of(stage)))
-            ):
+            flows = not values.isdisjoint(sources_of(stage))
+            learns = weights and any(map(self.learns, layers_of(stage)))
+            if flows or (learns and not isinstance(stage, Pool)):
                 values.add(stage.output)
+            if isinstance(stage, Pool) and stage.logits and (flows or learns):
+                values.add(stage.logits)
         return values
 
     def summed_terms(self, stage: Stage | None, weights: bool) -> list[Term]:
@@ -87,7 +89,7 @@ class Forward:
 
     def _stage(self, stage: Stage) -> Tensor:
         if isinstance(stage, Pool):
-            return self._values[stage.source].mean((1, 2), dtype=self._run.pool_dtype)
+            return self._pool(stage)
         dtype = FP8_VALUES if stage.output in self._run.plan.fp8_values else self._run.dtype
         epilogue = (stage.activation, stage.output in self._differentiated, dtype)
         out, gate = (
@@ -101,6 +103,17 @@ class Forward:
 
     def _keep(self, name: str) -> None:
         self.tape["value", name] = self._values[name]
+
+    def _pool(self, stage: Pool) -> Tensor:
+        x, dtype = self._values[stage.source], self._run.pool_dtype
+        if stage.linear is None:
+            return x.mean((1, 2), dtype=dtype)
+        weight, bias = self._run.parameters[stage.linear]
+        features, self._values[stage.logits] = classify(x, weight, bias, dtype)
+        self.tape["weight", stage.linear] = weight
+        if self._run.learns(stage.linear):
+            self.tape["value", stage.output] = features
+        return features
 
     def _convolve(self, stage: Convolve, epilogue: tuple[Any, ...]) -> tuple[Tensor, Tensor | None]:
         prepared = self._run.filters[stage.filter]

@@ -8,6 +8,7 @@ from torch import Tensor
 from fastcore_at.engine.fusion.backward import Backward
 from fastcore_at.engine.fusion.forward import Forward, Pass
 from fastcore_at.engine.fusion.recompute import differentiable_backward
+from fastcore_at.engine.fusion.regions import Pool
 from fastcore_at.kernels.network.images import pack_images
 from fastcore_at.kernels.network.library import channels_first, channels_last
 from fastcore_at.kernels.network.tiles import OCTET
@@ -49,7 +50,8 @@ class _Region(torch.autograd.Function):
         forward = Forward(run, list(inputs), differentiated)
         with _without_autocast(token.device):
             outputs = forward.outputs()
-        ctx.run, ctx.keys = run, list(forward.tape)
+        ctx.run, ctx.keys, ctx.forms = run, list(forward.tape), [(out.shape, out.dtype) for out in outputs]
+        ctx.set_materialize_grads(False)
         ctx.save_for_backward(token, *forward.tape.values(), *(() if run.once else inputs))
         # Autograd forbids changing a view in place if a Function made it, and a result may be a view.
         results = [output.detach() for output in outputs]
@@ -60,7 +62,7 @@ class _Region(torch.autograd.Function):
         return tuple(results)
 
     @staticmethod
-    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, *given: Tensor | None) -> tuple[Tensor | None, ...]:
         run = ctx.run
         # needs_input_grad is fixed at the forward pass. This call may want less, as an attack does.
         weights, *needed = (
@@ -68,17 +70,23 @@ class _Region(torch.autograd.Function):
         )
         wanted = {name for name, is_needed in zip(run.plan.inputs, needed, strict=True) if is_needed}
         token, *saved = ctx.saved_tensors
+        features = {
+            s.output for s in run.plan.stages.values() if isinstance(s, Pool) and s.linear is not None
+        }
+        gradients = {
+            name: token.new_zeros(shape, dtype=dtype) if gradient is None else gradient
+            for name, gradient, (shape, dtype) in zip(run.plan.outputs, given, ctx.forms, strict=True)
+            if gradient is not None or name not in features
+        }
         with _without_autocast(token.device):
             if torch.is_grad_enabled():
-                results = differentiable_backward(
-                    run, saved[len(ctx.keys) :], list(gradients), wanted, weights
-                )
+                results = differentiable_backward(run, saved[len(ctx.keys) :], gradients, wanted, weights)
             else:
                 backward = Backward(run, dict(zip(ctx.keys, saved, strict=False)), wanted, weights)
                 # Unless the graph is retained, each activation is then freed as soon as it has been used.
                 del saved
                 ctx.maybe_clear_saved_tensors()
-                results = backward.input_gradients(list(gradients))
+                results = backward.input_gradients(gradients)
         return None, None, torch.empty_like(token) if weights else None, *results
 
 

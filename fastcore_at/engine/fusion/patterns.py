@@ -12,7 +12,7 @@ from fastcore_at.engine.fusion.snapshot import is_intercepted
 from fastcore_at.engine.fusion.tracing import Trace
 from fastcore_at.kernels.network.tiles import OCTET
 
-Kind = Literal["conv", "norm", "add", "relu", "silu", "pool"]
+Kind = Literal["conv", "norm", "add", "relu", "silu", "pool", "flatten", "linear"]
 
 # By a node's target, or its module's type. The flag says that it always works in place.
 _ACTIVATIONS: dict[Any, tuple[Kind, bool]] = {
@@ -23,17 +23,8 @@ _ACTIVATIONS: dict[Any, tuple[Kind, bool]] = {
 _ADDS = {operator.add: False, torch.add: False, "add": False, operator.iadd: True, "add_": True}
 _DROPOUTS = (nn.Dropout, nn.Dropout2d)
 _SAMPLEWISE = {
-    *(
-        nn.Linear,
-        nn.MaxPool2d,
-        nn.AvgPool2d,
-        nn.AdaptiveAvgPool2d,
-        nn.ReLU6,
-        nn.Hardswish,
-        nn.GELU,
-        nn.LeakyReLU,
-    ),
-    *(F.max_pool2d, F.avg_pool2d, F.adaptive_avg_pool2d, "clone", *_ACTIVATIONS),
+    *(nn.MaxPool2d, nn.AvgPool2d, nn.AdaptiveAvgPool2d, F.max_pool2d, F.avg_pool2d, F.adaptive_avg_pool2d),
+    *(nn.Linear, nn.ReLU6, nn.Hardswish, nn.GELU, nn.LeakyReLU, "clone", *_ACTIVATIONS),
 }
 _RESHAPES = {nn.Flatten, torch.flatten, "flatten", "view", "reshape", "size", getattr, operator.getitem}
 
@@ -79,13 +70,17 @@ def is_reshape(node: fx.Node, traced: Trace) -> bool:
     return _callee(node, traced) in _RESHAPES
 
 
+def _flattens_samples(node: fx.Node, module: Any) -> bool:
+    if module is not None:
+        return (module.start_dim, module.end_dim) == (1, -1)
+    return (_argument(node, 1, "start_dim"), _argument(node, 2, "end_dim", -1)) == (1, -1)
+
+
 def is_samplewise(node: fx.Node, traced: Trace) -> bool:
     """Whether the node gives each sample the same result when batches are joined."""
     callee = _callee(node, traced)
-    if callee is nn.Flatten:
-        return module_of(node, traced).start_dim == 1
-    if callee in (torch.flatten, "flatten"):
-        return _argument(node, 1, "start_dim") == 1
+    if callee in (nn.Flatten, torch.flatten, "flatten"):
+        return _flattens_samples(node, module_of(node, traced))
     if callee == "size":
         return node.args[1:] == (0,) and all(user.target in ("view", "reshape") for user in node.users)
     if callee in ("view", "reshape"):
@@ -109,6 +104,10 @@ def recognise(node: fx.Node, traced: Trace) -> Pattern | str:
         return _unfit_conv(module) or Pattern("conv")
     if callee is nn.BatchNorm2d:
         return _unfit_norm(module, node) or Pattern("norm")
+    if callee is nn.Linear:
+        return Pattern("linear")
+    if callee in (nn.Flatten, torch.flatten, "flatten") and _flattens_samples(node, module):
+        return Pattern("flatten")
     if callee in _ACTIVATIONS:
         kind, in_place = _ACTIVATIONS[callee]
         return Pattern(kind, in_place or bool(module.inplace if module else _argument(node, 1, "inplace")))

@@ -46,7 +46,7 @@ class Program:
 
     def _last_linear(self) -> fx.Node | None:
         """None too if the last one may be inside a module that is called whole."""
-        for node in reversed(self.unfused):
+        for node in reversed(self.traced.graph.nodes):
             module = module_of(node, self.traced)
             if module is not None and _has_linear(module):
                 return node if type(module) is nn.Linear else None
@@ -219,7 +219,11 @@ class _Execution:
         for inputs in zip(
             *(parts if len(parts) > 1 else self._split(parts[0]) for parts in given), strict=True
         ):
-            values = dict(zip(region.inputs, inputs, strict=True))
+            # A part of a joined batch is a view, which autograd does not let a layer change in place.
+            values = {
+                n: x.clone() if n in self._joined and len(self._batches) > 1 else x
+                for n, x in zip(region.inputs, inputs, strict=True)
+            }
             for node in region.patterns:
                 values[node] = self._call(node, values)
             results.append([values[node] for node in region.outputs])

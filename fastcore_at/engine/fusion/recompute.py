@@ -7,9 +7,10 @@ import torch
 from torch import Tensor, nn
 
 from fastcore_at.engine.fusion.forward import Pass
-from fastcore_at.engine.fusion.regions import Term, Unit
+from fastcore_at.engine.fusion.regions import Pool, Term, Unit
 from fastcore_at.engine.fusion.stages import Filter
 from fastcore_at.kernels.network.convolution import convolve
+from fastcore_at.kernels.network.head import classify
 from fastcore_at.kernels.network.library import channels_last
 from fastcore_at.kernels.network.normalize import normalize
 from fastcore_at.kernels.network.statistics import INVERSE_STD, MEAN, table_of
@@ -24,7 +25,7 @@ class _Recomputation:
         self.values = {name: x.view_as(x) for name, x in zip(run.plan.inputs, inputs, strict=True)}
         self.aliases: list[tuple[Tensor, Tensor]] = []
         for unit in run.plan.region.units:
-            self.values[unit.output] = self._unit(unit)
+            self.values[unit.output] = self._pool(unit) if isinstance(unit, Pool) else self._unit(unit)
 
     def _parameters(self, layer: nn.Module) -> tuple[Tensor, Tensor]:
         aliases: list = []
@@ -34,9 +35,14 @@ class _Recomputation:
                 self.aliases.append((parameter, aliases[-1]))
         return aliases[0], aliases[1]
 
+    def _pool(self, pool: Pool) -> Tensor:
+        x, dtype = self.values[pool.source], self._run.pool_dtype
+        if pool.linear is None:
+            return x.mean((1, 2), dtype=dtype)
+        features, self.values[pool.logits] = classify.reference(x, *self._parameters(pool.linear), dtype)
+        return features
+
     def _unit(self, unit: Unit) -> Tensor:
-        if unit.pools:
-            return self.values[unit.terms[0].source].mean((1, 2), dtype=self._run.pool_dtype)
         first, other, *_ = *map(self._term, unit.terms), (None, None)
         return normalize.reference(*first, *other, unit.activation, False, self._run.dtype)[0]
 
@@ -57,12 +63,12 @@ class _Recomputation:
 
 
 def differentiable_backward(
-    run: Pass, inputs: list[Tensor], gradients: list[Tensor], wanted: set[str], weights: bool
+    run: Pass, inputs: list[Tensor], gradients: dict[str, Tensor], wanted: set[str], weights: bool
 ) -> list[Tensor | None]:
     again, deposits = _Recomputation(run, inputs), run.deposits if weights else None
     names = [name for name in run.plan.inputs if name in wanted]
     learning = [pair for pair in again.aliases if deposits is not None and deposits.wants(pair[0])]
-    outputs = zip((again.values[name] for name in run.plan.outputs), gradients, strict=True)
+    outputs = ((again.values[name], gradient) for name, gradient in gradients.items())
     ends, seeds = zip(*(pair for pair in outputs if pair[0].requires_grad), strict=True)
     targets = [*(again.values[name] for name in names), *(alias for _, alias in learning)]
     results = torch.autograd.grad(ends, targets, seeds, create_graph=True) if targets else ()

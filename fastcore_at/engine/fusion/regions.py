@@ -7,6 +7,8 @@ from torch import fx, nn
 from fastcore_at.engine.fusion.patterns import Pattern, is_identity, module_of, recognise
 from fastcore_at.engine.fusion.tracing import Trace
 
+_HEAD = ("pool", "flatten", "linear")
+
 
 @dataclass(frozen=True)
 class Term:
@@ -19,12 +21,21 @@ class Term:
 
 @dataclass(frozen=True)
 class Unit:
-    """activation(sum of one or two terms), or else the global average of one bare term."""
+    """activation(sum of one or two terms)."""
 
     output: str
     terms: tuple[Term, ...]
     activation: str = ""
-    pools: bool = False
+
+
+@dataclass(frozen=True)
+class Pool:
+    """A global average, and perhaps the Linear that reads it, whose result is named `logits`."""
+
+    output: str
+    source: str
+    linear: nn.Linear | None = None
+    logits: str = ""
 
 
 @dataclass(frozen=True, eq=False)
@@ -34,11 +45,15 @@ class Region:
     patterns: dict[fx.Node, Pattern]
     inputs: list[fx.Node]
     outputs: list[fx.Node]
-    units: list[Unit]
+    units: list[Unit | Pool]
 
     def layers(self) -> list[nn.Module]:
-        terms = [term for unit in self.units for term in unit.terms]
-        return [layer for term in terms for layer in (term.conv, term.norm) if layer is not None]
+        layers: list[nn.Module | None] = []
+        for unit in self.units:
+            layers += (
+                [unit.linear] if isinstance(unit, Pool) else [m for t in unit.terms for m in (t.conv, t.norm)]
+            )
+        return [layer for layer in layers if layer is not None]
 
 
 def partition(traced: Trace) -> tuple[list[Region | fx.Node], dict[fx.Node, str]]:
@@ -53,12 +68,12 @@ def partition(traced: Trace) -> tuple[list[Region | fx.Node], dict[fx.Node, str]
     images: set[fx.Node] = set()
     for node in traced.graph.nodes:
         found = recognise(node, traced)
-        if isinstance(found, Pattern) and any(
-            run[n].kind == "pool" for n in node.all_input_nodes if n in run
-        ):
-            run = {}
-        if isinstance(found, Pattern) and not _continues(node, found, run, images):
-            found = "it does not follow a fused layer"
+        if isinstance(found, Pattern) and found.kind in ("flatten", "linear"):
+            found = found if _extends_pool(node, found, run) else "it does not read a fused global average"
+        elif isinstance(found, Pattern):
+            if any(source in run and source not in images for source in node.all_input_nodes):
+                run = {}
+            found = found if _continues(node, found, run, images) else "it does not follow a fused layer"
         if isinstance(found, str):
             reasons[node], run = found, {}
             runs.append(node)
@@ -68,13 +83,22 @@ def partition(traced: Trace) -> tuple[list[Region | fx.Node], dict[fx.Node, str]
         if not run:
             runs.append(run)
         run[node] = found
-        if found.kind != "pool":
+        if found.kind not in _HEAD:
             images.add(node)
     return [_region(item, traced) if isinstance(item, dict) else item for item in runs], reasons
 
 
+def _extends_pool(node: fx.Node, pattern: Pattern, run: dict[fx.Node, Pattern]) -> bool:
+    source = node.all_input_nodes[0]
+    if source not in run or run[source].kind not in ("pool", "flatten"):
+        return False
+    if pattern.kind == "flatten":
+        return len(source.users) == 1
+    return not run[source].keeps_axes and not any(user in run for user in source.users)
+
+
 def _continues(node: fx.Node, pattern: Pattern, run: dict[fx.Node, Pattern], images: set[fx.Node]) -> bool:
-    """`images` are the results of fused layers so far, pools apart."""
+    """`images` are the results of fused layers so far, heads apart."""
     if pattern.kind in ("conv", "norm"):
         return True
     if not pattern.in_place:
@@ -109,9 +133,17 @@ def _region(run: dict[fx.Node, Pattern], traced: Trace) -> Region:
                 layers[kind], node = module_of(node, traced), node.all_input_nodes[0]
         return Term(node.name, **layers)
 
-    def unit(root: fx.Node) -> Unit:
-        if take(root, root, "pool"):
-            return Unit(root.name, (Term(root.all_input_nodes[0].name),), pools=True)
+    def pool(root: fx.Node) -> Pool:
+        is_linear = take(root, root, "linear")
+        node = features = root.all_input_nodes[0] if is_linear else root
+        while node in run and run[node].kind in _HEAD:
+            absorbed.add(node)
+            node = node.all_input_nodes[0]
+        return Pool(features.name, node.name, *((module_of(root, traced), root.name) if is_linear else ()))
+
+    def unit(root: fx.Node) -> Unit | Pool:
+        if run[root].kind in _HEAD:
+            return pool(root)
         node, activation = root, ""
         if take(root, root, "relu", "silu"):
             node, activation = root.all_input_nodes[0], run[root].kind
@@ -121,5 +153,8 @@ def _region(run: dict[fx.Node, Pattern], traced: Trace) -> Region:
     units = [unit(node) for node in reversed(run) if node not in absorbed][::-1]
     inputs = [operand for node in run for operand in node.all_input_nodes if operand not in run]
     # A value that nothing reads is an output too, so that every unit has a gradient.
-    outputs = [node for node in run if not node.users or any(user not in run for user in node.users)]
+    features = {unit.output for unit in units if isinstance(unit, Pool)}
+    outputs = [
+        n for n in run if not n.users or n.name in features or any(user not in run for user in n.users)
+    ]
     return Region(run, list(dict.fromkeys(inputs)), outputs, units)

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import torch
 from torch import nn
 
-from fastcore_at.engine.fusion.regions import Region, Term, Unit
+from fastcore_at.engine.fusion.regions import Pool, Region, Term, Unit
 from fastcore_at.kernels.network.convolution import suits_triton
 from fastcore_at.kernels.network.library import output_shape
 from fastcore_at.kernels.network.tiles import OCTET
@@ -72,13 +72,6 @@ class Normalize:
     activation: str = ""
 
 
-@dataclass
-class Pool:
-    output: str
-    source: str
-    activation: str = ""
-
-
 Stage = Convolve | Normalize | Pool
 
 
@@ -93,7 +86,8 @@ def layers_of(stage: Stage) -> list[nn.Module]:
     """The layers whose parameters get their gradients from this stage."""
     if isinstance(stage, Normalize):
         return [term.norm for term in stage.terms if term.norm is not None]
-    return [stage.filter.conv] if isinstance(stage, Convolve) else []
+    layer = stage.filter.conv if isinstance(stage, Convolve) else stage.linear
+    return [] if layer is None else [layer]
 
 
 class Plan:
@@ -144,6 +138,10 @@ class Plan:
                 single = shape[0] * shape[1] * shape[2] == groups
                 if any(len(norm.weight) != shape[-1] or (single and norm in self.training) for norm in norms):
                     return None
+            elif shape[-1] % OCTET or (
+                stage.linear is not None and stage.linear.weight.shape[1] != shape[-1]
+            ):
+                return None
             if min(shape) < 1 or any(other != shape for other in others):
                 return None
             shapes[stage.output] = shape
@@ -153,9 +151,9 @@ class Plan:
         self.stages[stage.output] = stage
         return stage.output
 
-    def _add_unit(self, unit: Unit) -> None:
-        if unit.pools:
-            self._add(Pool(unit.output, unit.terms[0].source))
+    def _add_unit(self, unit: Unit | Pool) -> None:
+        if isinstance(unit, Pool):
+            self._add(unit)
             return
         # With no batch-norm left to apply, the unit ends in the epilogue of a convolution.
         last = next((term for term in unit.terms if term.conv is not None), None)
@@ -194,6 +192,8 @@ class Plan:
     def _suits_fp8(self, name: str) -> bool:
         """Only normalised values are stored in e4m3: they fit its range without a scale."""
         stage, readers = self.stages[name], self.readers[name]
+        if isinstance(stage, Pool):
+            return False
         normalised = (
             stage.filter.folded is not None if isinstance(stage, Convolve) else bool(layers_of(stage))
         )

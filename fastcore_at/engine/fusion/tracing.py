@@ -151,8 +151,13 @@ def _without_side_effects(model: nn.Module) -> Iterator[None]:
         random.setstate(drawn[0])
         np.random.set_state(numpy_state)
         for container, content in zip(containers, contents, strict=True):
-            container.clear()
-            (container.extend if isinstance(container, list) else container.update)(content)
+            if _identities(container) != _identities(content):
+                container.clear()
+                (container.extend if isinstance(container, list) else container.update)(content)
+
+
+def _identities(container: Any) -> list[int]:
+    return list(map(id, [*container, *container.values()] if isinstance(container, dict) else container))
 
 
 def trace(model: nn.Module, watched: nn.Module | None = None) -> Trace:
