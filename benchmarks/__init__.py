@@ -1,0 +1,1 @@
+"""Benchmarks against stock PyTorch. Run `python -m benchmarks --help` from the checkout."""

@@ -1,0 +1,57 @@
+"""python -m benchmarks COMMAND. Each command has its own --help."""
+
+import argparse
+import importlib
+import os
+import sys
+from pathlib import Path
+from typing import Any
+
+_COMMANDS = {
+    "kernels": "each kernel against eager PyTorch and torch.compile",
+    "steps": "whole training steps against the plain, bf16 and tuned baselines",
+    "ledger": "launches, FLOPs and bytes of the GPU step, with no GPU",
+    "gpu": "the GPU tests, the benchmarks and a profile, each under a time limit",
+    "tables": "markdown tables from the benchmarks' JSON",
+}
+
+
+def _ledger(argv: list[str]) -> None:
+    import torch
+
+    from benchmarks import ledger
+    from benchmarks.report import Report
+
+    parser = argparse.ArgumentParser(add_help=False)
+    parser.add_argument("--json", type=Path)
+    options, rest = parser.parse_known_args(argv)
+    counts = ledger.main(rest)
+    report = Report("ledger", argv, torch.device("cpu"), options.json)
+    report.add(counts)
+    report.finish()
+
+
+def main(argv: list[str]) -> int:
+    """The exit status is 1 if anything failed to run. A missed target is a result, not a failure."""
+    parser = argparse.ArgumentParser(
+        prog="python -m benchmarks",
+        description="\n".join(f"  {name:8} {summary}" for name, summary in _COMMANDS.items()),
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    parser.add_argument("command", choices=_COMMANDS)
+    command = parser.parse_args(argv[:1]).command
+    # A silent fall back to a slower path would be timed under the fast one's name.
+    os.environ["FASTCORE_AT_STRICT"] = "1"
+    run: Any = _ledger if command == "ledger" else importlib.import_module(f"benchmarks.{command}").main
+    if (report := run(argv[1:])) is None:
+        return 0
+
+    from benchmarks.report import failures
+    from benchmarks.tables import render
+
+    print(render(report))
+    return 1 if failures(report["results"]) else 0
+
+
+if __name__ == "__main__":
+    sys.exit(main(sys.argv[1:]))

@@ -1,0 +1,58 @@
+"""The project's speed targets, and whether a result meets them. One that was not measured is left out."""
+
+from benchmarks.report import Entry
+
+_HEADLINE = ("resnet18", 128, 32)
+_HEADLINE_METHODS = ("law", "fgsm-rs", "pgd")
+# Model, batch size and image size. None is any.
+_SPEED_UPS: dict[tuple[str, int | None, int], float] = {
+    _HEADLINE: 2.0,
+    ("resnet18", 512, 32): 1.5,
+    ("wrn-34-10", None, 32): 1.5,
+    ("torchvision:resnet50", None, 224): 1.5,
+}
+
+
+def _at_least(name: str, value: float, goal: float) -> Entry:
+    return {"target": f"{name} at least {goal:g}", "value": value, "met": value >= goal}
+
+
+def _at_most(name: str, value: float, goal: float) -> Entry:
+    return {"target": f"{name} at most {goal:g}", "value": value, "met": value <= goal}
+
+
+def kernel_targets(result: Entry) -> list[Entry]:
+    """For a result from a GPU."""
+    timed = {entry["name"]: entry for entry in result["contenders"] if "error" not in entry}
+    if result["size"] == "large" and "ours" in timed:
+        return [_at_least("share of copy", timed["ours"]["share_of_copy"], 0.8)]
+    if result["size"] != "cifar" or not {"ours", "eager"} <= timed.keys():
+        return []
+    return [
+        _at_least(f"speed-up over eager ({label})", timed["eager"][key]["q50"] / timed["ours"][key]["q50"], 2)
+        for key, label in (("device_us", "device"), ("call_us", "Python call"))
+    ]
+
+
+def step_targets(result: Entry, model: str, batch_size: int, image_size: int, on_gpu: bool) -> list[Entry]:
+    timed = {entry["name"]: entry for entry in result["variants"] if "error" not in entry}
+    if "ours" not in timed:
+        return []
+    ours, method, targets = timed["ours"], result["name"], []
+    # Beating the baselines proves nothing unless the strongest one ran.
+    raced = any(name.startswith("tuned") for name in timed)
+    headline = (model, batch_size, image_size) == _HEADLINE
+    if not on_gpu:
+        judged = raced and (method, model) == ("law", "resnet18")
+        return [_at_least("speed-up over the best baseline", ours["speed_up"], 1)] if judged else []
+    goal = _SPEED_UPS.get((model, batch_size, image_size)) or _SPEED_UPS.get((model, None, image_size))
+    if raced and goal and method in _HEADLINE_METHODS:
+        memory = ours["peak_mb"] / timed[result["best_baseline"]]["peak_mb"]
+        targets.append(_at_least("speed-up over the best baseline", ours["speed_up"], goal))
+        targets.append(_at_most("peak memory over the best baseline's", memory, 1))
+    if headline and method == "law" and "bf16" in timed:
+        targets.append(_at_least("speed-up over bf16", timed["bf16"]["ms"]["q50"] / ours["ms"]["q50"], 1))
+    if ours["caches"] != "partly warm":
+        limit = 10 if ours["caches"] == "warm" else 60
+        targets.append(_at_most(f"seconds to a first step ({ours['caches']})", ours["first_step_s"], limit))
+    return targets

@@ -1,0 +1,67 @@
+"""The contenders of the step benchmark."""
+
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+import fastcore_at
+from benchmarks.stock.step import StockStep, Tuning, make_sgd
+
+TakeStep = Callable[[Tensor, Tensor], Tensor]
+"""Trains on a batch, and returns the loss."""
+
+# The baselines do not check their batches, so only one variant pays for that wait on the device.
+_OURS: dict[str, dict[str, Any]] = {
+    "ours": {},
+    "ours-checked": {"check_inputs": True},
+    "ours-fp8": {"fp8": True},
+    "ours-unfused": {"fuse": False},
+}
+NAMES = (*_OURS, "plain", "bf16", "tuned")
+COMPILE_MODES = ("default", "max-autotune-no-cudagraphs")
+BF16 = Tuning(half=True, channels_last=True, fused_sgd=True, graph=True)
+
+
+@dataclass(frozen=True)
+class Variant:
+    name: str
+    baseline: bool
+    build: Callable[[str, nn.Module, Tensor], TakeStep]
+    """Takes the method's name, the model and an example batch."""
+
+
+def fast_dtype(device: torch.device) -> torch.dtype:
+    """A CPU with no bf16 instructions is fastest in fp32."""
+    return torch.bfloat16 if device.type == "cuda" or torch.cpu._is_avx512_bf16_supported() else torch.float32
+
+
+def choose_variants(names: Sequence[str], modes: Sequence[str], device: torch.device) -> list[Variant]:
+    """`tuned` stands for one variant a compile mode."""
+    variants = []
+    for name in names:
+        if name in _OURS:
+            variants.append(Variant(name, False, functools.partial(_ours, **_OURS[name])))
+        elif name != "tuned":
+            variants.append(_stock(name, BF16 if name == "bf16" else Tuning()))
+        else:
+            for mode in modes:
+                compiler = functools.partial(torch.compile, mode=mode, fullgraph=True, dynamic=False)
+                tuning = replace(BF16, half=fast_dtype(device) == torch.bfloat16, compiler=compiler)
+                variants.append(_stock(name if mode == "default" else f"{name}-max-autotune", tuning))
+    return variants
+
+
+def _stock(name: str, tuning: Tuning) -> Variant:
+    return Variant(name, True, functools.partial(StockStep, tuning=tuning))
+
+
+def _ours(
+    method: str, model: nn.Module, example: Tensor, check_inputs: bool = False, **options: Any
+) -> TakeStep:
+    model.to(memory_format=torch.channels_last)
+    step = fastcore_at.make_step(model, make_sgd(model), method, check_inputs=check_inputs, **options)
+    return lambda x, y: step(x, y)["loss"]
