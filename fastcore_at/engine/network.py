@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -68,7 +69,11 @@ class ModelNetwork:
     ) -> tuple[Tensor, Output]:
         images = images.detach().requires_grad_()
         with torch.enable_grad():
-            with evaluating(self._model) if mode == "eval" else contextlib.nullcontext():
+            with contextlib.ExitStack() as settings:
+                if mode == "eval":
+                    settings.enter_context(evaluating(self._model))
+                if mode == "eval" and keep:
+                    settings.enter_context(_copied_statistics(self._model))
                 (output,) = self._run([images], attack=not keep)
             scale, value = None if self._loss_scale is None else self._loss_scale.value, loss(output)
             seed = self._one_like(value) if scale is None else scale
@@ -125,3 +130,22 @@ class ModelNetwork:
                             module.register_forward_pre_hook(lambda _, args: seen.append(args[0]))
                         )
             return self._model(images), seen[-1] if seen else None
+
+
+@contextlib.contextmanager
+def _copied_statistics(model: nn.Module) -> Iterator[None]:
+    """PyTorch's eval-mode backward reads the running statistics as they are by then, moved or not."""
+    names = ("running_mean", "running_var")
+    slots = [
+        (m._buffers, name) for m in model.modules() for name in names if m._buffers.get(name) is not None
+    ]
+    originals: list[Any] = [buffers[name] for buffers, name in slots]
+    try:
+        for (buffers, name), copy in zip(
+            slots, torch._foreach_mul(originals, 1) if slots else (), strict=True
+        ):
+            buffers[name] = copy
+        yield
+    finally:
+        for (buffers, name), original in zip(slots, originals, strict=True):
+            buffers[name] = original

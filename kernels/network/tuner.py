@@ -38,6 +38,15 @@ def preferring(kind: str) -> Iterator[None]:
         _preferred.pop()
 
 
+def _preference() -> str:
+    kind = _preferred[-1] if _preferred else os.environ.get("FASTCORE_AT_CONVOLUTIONS", "")
+    if kind not in ("", "descriptors", "pointers", LIBRARY):
+        raise ValueError(
+            f"FASTCORE_AT_CONVOLUTIONS must be descriptors, pointers or {LIBRARY}, not {kind!r}."
+        )
+    return kind
+
+
 def cache_folder() -> Path:
     if chosen := os.environ.get("FASTCORE_AT_CACHE"):
         return Path(chosen) / "tuning"
@@ -127,9 +136,8 @@ def tuned(name: str, candidates_for: Callable[..., Candidates], **definition: An
 
     def best(*args: Any) -> Any:
         candidates = candidates_for(*args)
-        kind = _preferred[-1] if _preferred else os.environ.get("FASTCORE_AT_CONVOLUTIONS", "")
         choice = next(iter(candidates))
-        if kind:
+        if kind := _preference():
             choice = next((name for name in candidates if name.startswith(kind)), choice)
         elif args[0].is_cuda and len(candidates) > 1:
             # The operator's first call with these shapes is its proof, which never runs inside a capture.

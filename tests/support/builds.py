@@ -47,7 +47,9 @@ def build(launch, architecture):
             )
         registers, stack = (int(re.search(rf"{field}:(\d+)", usage)[1]) for field in ("REG", "STACK"))
         shared, asm = compiled.metadata.shared, compiled.asm
-        _builds[key] = Build(kernel.__name__, architecture, registers, stack, shared, asm["ptx"], asm["ttgir"])
+        _builds[key] = Build(
+            kernel.__name__, architecture, registers, stack, shared, asm["ptx"], asm["ttgir"]
+        )
     return _builds[key]
 
 
@@ -56,3 +58,15 @@ def check_build(launch, architecture):
     assert built.stack == 0, f"{built.name} spills {built.stack} bytes on sm_{architecture}"
     assert built.shared <= SHARED_BYTES[architecture], f"{built.name} needs {built.shared} shared bytes"
     return built
+
+
+def check_wgmma(built):
+    """On sm_90 every product is a wgmma of two shared-memory operands, filled by asynchronous copies.
+
+    An operand that passes through registers gave wrong results on an H100 under Triton 3.6.
+    """
+    operands = re.findall(r"ttng\.warp_group_dot .*? : (\S+?)<.*? \* (\S+?)<", built.ttgir)
+    assert operands and "wgmma.mma_async" in built.ptx, f"{built.name} does not use wgmma"
+    assert set(operands) == {("!ttg.memdesc", "!ttg.memdesc")}, f"{built.name} multiplies from registers"
+    assert "ttg.local_load" not in built.ttgir, f"{built.name} passes an operand through registers"
+    assert "cp.async" in built.ptx, f"{built.name} has lost its asynchronous copies"

@@ -1,0 +1,124 @@
+import pytest
+import torch
+import triton
+
+from fastcore_at.kernels import fallback
+from fastcore_at.kernels.fallback import FastPathError
+from fastcore_at.kernels.network import tuner
+from fastcore_at.kernels.network.convolution import convolve
+from fastcore_at.kernels.network.normalize import normalize
+from fastcore_at.kernels.network.statistics import measure
+
+
+@pytest.fixture(autouse=True)
+def cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("FASTCORE_AT_CACHE", str(tmp_path))
+    monkeypatch.setattr(fallback, "abandoned", {})
+    return tmp_path / "tuning"
+
+
+def arguments(channels=8):
+    ones = torch.ones(channels)
+    return (
+        torch.randn(4, 3, 3, channels),
+        1,
+        ones,
+        ones,
+        ones.clone(),
+        ones.clone(),
+        torch.tensor(0),
+        0.1,
+        1e-5,
+    )
+
+
+class Race:
+    """Candidates for `measure` that take the given times."""
+
+    def __init__(self, **times):
+        self.timed, self._times = [], times
+        self.candidates = {name: self._body(name) for name in times}
+
+    def _body(self, name):
+        def body(*args):
+            self._last = name
+            if name == "huge":
+                raise triton.OutOfResources(300_000, 100_000, "shared memory")
+            return measure.reference(*args) * (1.01 if name == "wrong" else 1)
+
+        return body
+
+    def _timer(self, call, device):
+        call()
+        self.timed.append(self._last)
+        return self._times[self._last]
+
+    def winner(self, args=None):
+        return tuner.choose(measure, self.candidates, args or arguments(), self._timer)
+
+
+def test_the_fastest_wins_and_the_arguments_stay_as_they_were():
+    args = arguments()
+    assert Race(slow=2, fast=1, huge=0).winner(args) == "fast"
+    assert args[6] == 0 and args[4].eq(1).all()
+
+
+def test_a_wrong_candidate_is_never_timed(monkeypatch):
+    with pytest.raises(FastPathError, match="wrong form of measure"):
+        Race(wrong=1, right=2).winner()
+    monkeypatch.delenv("FASTCORE_AT_STRICT")
+    race = Race(wrong=1, right=2)
+    assert race.winner() == "right"
+    assert race.timed == ["right"] and list(fallback.abandoned) == ["the wrong form of measure"]
+
+
+def test_a_choice_is_remembered_for_its_shape_and_software(monkeypatch):
+    Race(first=2, second=1).winner()
+    race = Race(first=1, second=2)
+    assert (race.winner(), race.timed) == ("second", [])
+    assert race.winner(arguments(16)) == "first"
+    monkeypatch.setattr(tuner, "_software", lambda: "another Triton")
+    assert race.winner() == "first"
+
+
+@pytest.mark.parametrize("damage", [b"", b"sec", b"\xff\x00\xfe"])
+def test_a_damaged_entry_is_tuned_again(cache, damage):
+    Race(first=2, second=1).winner()
+    (entry,) = cache.iterdir()
+    entry.write_bytes(damage)
+    assert Race(first=1, second=2).winner() == "first"
+    assert entry.read_text() == "first"
+
+
+def test_an_unwritable_cache_is_no_error(cache):
+    cache.write_text("a file, where the folder should be")
+    assert Race(first=2, second=1).winner() == "second"
+
+
+def test_a_misspelt_preference_is_refused(monkeypatch):
+    monkeypatch.setenv("FASTCORE_AT_CONVOLUTIONS", "cudn")
+    x, weight = torch.ones(1, 2, 2, 8), torch.ones(8, 1, 1, 8)
+    with pytest.raises(ValueError, match="descriptors, pointers or cudnn"):
+        convolve.triton(x, weight, None, [1, 1, 0, 0, 1, 1, 1], None, None, "", False, torch.float32)
+
+
+@pytest.mark.parametrize(("flipped", "passes"), [(2, True), (100, False)])
+def test_the_proof_allows_a_gate_only_a_few_flipped_bits(flipped, passes):
+    def body(*args):
+        out, gate = normalize.reference(*args)
+        gate.view(-1)[:flipped] ^= 1
+        return out, gate
+
+    args = (torch.randn(4, 8, 8, 64), None, None, None, "relu", True, torch.float32)
+    if passes:
+        normalize.prove(body, args)
+    else:
+        with pytest.raises(FastPathError, match="wrong bytes"):
+            normalize.prove(body, args)
+
+
+@pytest.mark.gpu
+def test_the_timer_tells_small_kernels_apart():
+    x = torch.zeros(2**24, device="cuda")
+    short, long = (tuner.gpu_milliseconds(part.neg_, x.device) for part in (x[:1024], x))
+    assert 0 < 3 * short < long
