@@ -1,9 +1,11 @@
-"""Atomic file writes."""
+"""Atomic writes and format versions, for every file that we store."""
 
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+
+from fastcore_at.errors import InputError
 
 
 @contextmanager
@@ -22,3 +24,10 @@ def replacing(path: Path) -> Iterator[Path]:
 def write_text(path: Path, text: str) -> None:
     with replacing(path) as partial:
         partial.write_text(text, encoding="utf-8")
+
+
+def check_version(path: Path, found: object, newest: int) -> None:
+    if type(found) is not int or not 1 <= found <= newest:
+        raise InputError(
+            f"{path} has format version {found}, and this release reads up to {newest}. Upgrade it."
+        )

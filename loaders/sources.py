@@ -63,9 +63,13 @@ def _is_pair(source: object) -> bool:
     return isinstance(source, tuple | list) and len(source) == 2
 
 
-def _reader_for(source: Any) -> _Reader:
+def is_built_in(source: Any) -> bool:
     is_name = isinstance(source, str) or (isinstance(source, Path) and not source.exists())
-    if is_name and str(source) in _BUILT_IN:
+    return is_name and str(source) in _BUILT_IN
+
+
+def _reader_for(source: Any) -> _Reader:
+    if is_built_in(source):
         return _Reader(_BUILT_IN[str(source)], lambda _: True)
     if isinstance(source, str | Path):
         return _reader_for_path(Path(source).expanduser())

@@ -14,6 +14,8 @@ from fastcore_at.kernels.perturb import Norm
 
 Start = Literal["zero", "bernoulli", "uniform", "normal"]
 
+DEFAULT_EPS = {"linf": 8 / 255, "l2": 0.5}
+
 
 @dataclass(frozen=True)
 class Threat:
@@ -23,7 +25,12 @@ class Threat:
     norm: Norm = "linf"
 
     def __post_init__(self) -> None:
-        if self.norm == "linf" and self.eps >= 1:
+        if self.norm == "linf":
+            self.check_size(1)
+
+    def check_size(self, values: int) -> None:
+        """Refuse an eps that reaches right across the space of images with this many values."""
+        if self.eps >= (1 if self.norm == "linf" else values**0.5):
             raise InputError(
                 f"eps {self.eps:g} would allow any image, since pixels lie in [0, 1]. "
                 f"Did you mean {self.eps:g}/255?"

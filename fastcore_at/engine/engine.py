@@ -87,6 +87,7 @@ class Engine:
 
     def begin(self, shape: tuple[int, ...], samples: int | None = None) -> None:
         """Create the method's state for images of this shape, unless it exists."""
+        self.method.threat.check_size(torch.Size(shape).numel())
         if self._method_state is None:
             self._method_state = self.method.create_state(Task(samples, shape, self.device, self.dtype))
 
@@ -200,14 +201,17 @@ class Engine:
             tensor.copy_(saved[name])
         self.steps = int(saved["key"][1])
 
-    def averaged_state_dict(self) -> dict[str, Tensor]:
-        """A copy of the model's state dict, with the averaged weights and running statistics."""
+    def averaged_tensors(self) -> list[Tensor]:
+        return [self._update.average.values] if self._update.average else []
+
+    def averaged_state_dict(self, part: nn.Module | None = None) -> dict[str, Tensor]:
+        """A copy of the state dict of the model, or of `part` of it, with averaged weights and statistics."""
         self._update.refresh()
         if self._update.average is None:
             raise InputError("This step keeps no average. Set averaging to ema, se-ema or auto-ema.")
         views = self._update.average.views
         average = {id(tensor): views[name] for name, tensor in float_tensors(self.model).items()}
-        state = self.model.state_dict(keep_vars=True)
+        state = (self.model if part is None else part).state_dict(keep_vars=True)
         return {key: average.get(id(tensor), tensor).detach().clone() for key, tensor in state.items()}
 
 

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from fastcore_at.engine.engine import Engine, EngineOptions
 from fastcore_at.engine.inputs import check_types, check_values
 from fastcore_at.engine.layout import probe
-from fastcore_at.methods import Method, find_method
+from fastcore_at.methods import Method, create_method, find_method
 from fastcore_at.options import convert_all, option_types
 
 
@@ -83,4 +83,4 @@ def make_step(
     options = convert_all(options, option_types(cls) | of_engine)
     engine_options = EngineOptions(**{key: options.pop(key) for key in of_engine if key in options})
     seed = int(torch.randint(2**62, (), device="cpu")) if seed is None else seed
-    return Step(model, optimizer, cls(**options), engine_options, seed, check_inputs)
+    return Step(model, optimizer, create_method(cls, **options), engine_options, seed, check_inputs)

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from fastcore_at.attacks import DEFAULT_EPS
 from fastcore_at.errors import InputError
 from fastcore_at.methods.base import Batch, Method, Outcome, Task
 from fastcore_at.methods.law import Law, LawPaper
@@ -39,4 +40,7 @@ def find_method(method: str | type[Method]) -> type[Method]:
 
 def create_method(method: str | type[Method], **options: Any) -> Method:
     cls = find_method(method)
-    return cls(**convert_all(options, option_types(cls)))
+    options = convert_all(options, option_types(cls))
+    if options.get("norm") == "l2":
+        options.setdefault("eps", DEFAULT_EPS["l2"])
+    return cls(**options)

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from fastcore_at.attacks import Noise, Start, Threat
+from fastcore_at.attacks import DEFAULT_EPS, Noise, Start, Threat
 from fastcore_at.errors import InputError
 from fastcore_at.kernels.perturb import Norm
 from fastcore_at.methods.network import Mode, Network, Output
@@ -65,7 +65,7 @@ class Method(ABC):
     presets: ClassVar[Mapping[str, Mapping[str, Any]]] = {}
     """Options and training settings for known data sets."""
 
-    eps: NonNegative = 8 / 255
+    eps: NonNegative = DEFAULT_EPS["linf"]
     norm: Norm = "linf"
     init: Start = "uniform"
     init_scale: NonNegative = 1.0

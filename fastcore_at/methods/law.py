@@ -20,10 +20,8 @@ _MANY_CLASSES = {"reference": "start", "gate_threshold": 0.55, "gate_offset": 1.
 @dataclass(frozen=True, kw_only=True)
 class LawPaper(Method):
     summary: ClassVar[str] = "FGSM-LAW as the paper writes it (Eq. 7); a far stronger regulariser than law's"
-    paper: ClassVar[str] = (
-        "Jia et al., Revisiting and Exploring Efficient Fast Adversarial Training via LAW, 2023"
-    )
-    recipe: ClassVar[dict[str, Any]] = {"cutout_share": 1 / 8}
+    paper: ClassVar[str] = "Jia et al., Revisiting and Exploring Efficient Fast Adversarial Training via LAW"
+    recipe: ClassVar[dict[str, Any]] = {"cutout": 1 / 8}
 
     init: Start = "bernoulli"
     init_scale: NonNegative = 0.5
@@ -64,7 +62,7 @@ class LawPaper(Method):
 @dataclass(frozen=True, kw_only=True)
 class Law(LawPaper):
     summary: ClassVar[str] = "FGSM-LAW with its authors' released settings"
-    recipe: ClassVar[dict[str, Any]] = {"cutout_share": 1 / 8, "milestones": (99 / 110, 104 / 110)}
+    recipe: ClassVar[dict[str, Any]] = {"cutout": 1 / 8, "milestones": (99 / 110, 104 / 110)}
     presets: ClassVar[dict[str, dict[str, Any]]] = {
         "cifar100": {
             **_MANY_CLASSES,
@@ -80,7 +78,7 @@ class Law(LawPaper):
             "lipschitz_weight": 38.0,
             "smoothing": 0.7,
             "model": "preactresnet18",
-            "cutout_share": 6 / 64,
+            "cutout": 6 / 64,
             "pad": 0,
             "flip": False,
             "clip_norm": 10.0,

@@ -1,0 +1,3 @@
+from fastcore_at.cli import main
+
+main()

@@ -1,0 +1,63 @@
+"""`fastcore-at train`."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Option
+
+from fastcore_at.errors import InputError
+
+Text = str | None
+
+
+def command(
+    method: Annotated[Text, Option(help="See `fastcore-at methods`.  [default: law]")] = None,
+    data: Annotated[Text, Option(metavar="SOURCE", help="cifar10, digits, a .beton or an .npz.")] = None,
+    ffcv: Annotated[Text, Option(metavar="FILE", help="The same as --data, for a .beton.")] = None,
+    val_data: Annotated[
+        Text, Option(metavar="SOURCE", help="Chooses the best checkpoint, for a hold-out.")
+    ] = None,
+    test_data: Annotated[Text, Option(metavar="SOURCE", help="What `eval` scores the run on.")] = None,
+    preset: Annotated[
+        Text, Option(help="A known set's defaults, for data that does not name itself.")
+    ] = None,
+    model: Annotated[
+        Text,
+        Option(
+            help="resnet18, resnet8, resnet50, preactresnet18, wrn-D-K, torchvision:NAME, timm:NAME or "
+            "MODULE:FACTORY.  [default: resnet18]"
+        ),
+    ] = None,
+    eps: Annotated[Text, Option(help="In the units of [0, 1] pixels, such as 8/255.")] = None,
+    norm: Annotated[Text, Option(help="linf or l2.")] = None,
+    epochs: int | None = None,
+    batch_size: int | None = None,
+    lr: Annotated[float | None, Option(help="The peak learning rate.")] = None,
+    schedule: Annotated[Text, Option(help="multistep, cyclic, onecycle or cosine.")] = None,
+    seed: int | None = None,
+    device: Annotated[Text, Option(help="auto, cpu, cuda or cuda:N.")] = None,
+    precision: Annotated[Text, Option(help="auto, fp32, bf16 or fp16.")] = None,
+    config: Annotated[Path | None, Option(help="A TOML file of settings. Options win over it.")] = None,
+    assignments: Annotated[
+        list[str] | None, Option("--set", metavar="KEY=VALUE", help="Any setting, or option of the method.")
+    ] = None,
+    out: Annotated[Path | None, Option(metavar="DIR", help="[default: runs/METHOD-DATA-SEED]")] = None,
+) -> None:
+    """Train a robust model. The same command again resumes the run."""
+    given = {key: value for key, value in locals().items() if value is not None}
+    if ffcv is not None:
+        if data is not None:
+            raise InputError("--ffcv is --data for a .beton. Give one of them.")
+        given["data"] = given.pop("ffcv")
+    for assignment in given.pop("assignments", []):
+        key, equals, value = (part.strip() for part in assignment.partition("="))
+        key = key.replace("-", "_")
+        if not equals:
+            raise InputError(f"--set takes KEY=VALUE, not {assignment!r}.")
+        if key in given:
+            raise InputError(f"{key} is given twice.")
+        given[key] = value
+
+    from fastcore_at.training import train
+
+    train(**given)

@@ -1,0 +1,148 @@
+"""Checkpoints: safetensors files that say which model they fill."""
+
+import dataclasses
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import safetensors
+import safetensors.torch
+import torch
+from torch import Tensor, nn
+
+from fastcore_at import plugins
+from fastcore_at.errors import InputError
+from fastcore_at.files import check_version, replacing
+from fastcore_at.models.modules import Normalized
+from fastcore_at.models.zoo import build_model, is_factory
+
+FORMAT_VERSION = 1
+OWN_MODULE = "<your own module>"
+_METADATA_KEY = "fastcore_at"
+
+
+@dataclass(frozen=True)
+class Card:
+    """What a checkpoint says of itself."""
+
+    model: str
+    model_digest: str
+    """Of the file that holds a MODULE:FACTORY."""
+    num_classes: int
+    class_names: list[str]
+    shape: list[int]
+    mean: list[float]
+    std: list[float]
+    eps: float
+    norm: str
+    method: str
+    trained_on: str
+    """The fingerprint of the training file."""
+    weights: str = "live"
+    epoch: float = 0
+    validation: dict[str, Any] = dataclasses.field(default_factory=dict)
+
+
+def write_tensors(path: Path, tensors: Mapping[str, Tensor], facts: Mapping[str, Any]) -> None:
+    copies = {
+        name: tensor.detach().to("cpu", memory_format=torch.contiguous_format, copy=True).contiguous()
+        for name, tensor in tensors.items()
+    }
+    metadata = {_METADATA_KEY: json.dumps({"format_version": FORMAT_VERSION, **facts})}
+    with replacing(path) as partial:
+        partial.write_bytes(safetensors.torch.save(copies, metadata))
+
+
+def read_tensors(path: Path) -> tuple[dict[str, Tensor], dict[str, Any]]:
+    try:
+        with safetensors.safe_open(path, "pt") as file:
+            facts = json.loads((file.metadata() or {})[_METADATA_KEY])
+            check_version(path, facts.pop("format_version"), FORMAT_VERSION)
+            # Copies, so that nothing points into a file that a later save replaces.
+            return {name: file.get_tensor(name).clone() for name in file.keys()}, facts  # noqa: SIM118
+    except (safetensors.SafetensorError, json.JSONDecodeError) as error:
+        raise InputError(f"{path} is cut short, or is not a safetensors file: {error}") from error
+    except KeyError:
+        raise InputError(
+            f"{path} was not written by fastcore-at, so it does not say what it holds."
+        ) from None
+
+
+def save_checkpoint(path: Path, state: Mapping[str, Tensor], card: Card) -> None:
+    write_tensors(path, state, dataclasses.asdict(card))
+
+
+def read_checkpoint(path: Path) -> tuple[dict[str, Tensor], Card]:
+    state, facts = read_tensors(path)
+    try:
+        return state, Card(**facts)
+    except TypeError:
+        raise InputError(
+            f"{path} is not a model checkpoint. Use best.safetensors or last.safetensors."
+        ) from None
+
+
+def find_checkpoint(source: str | Path, which: str = "best") -> Path:
+    """`source` itself, or that checkpoint of the run in the folder `source`."""
+    if which not in ("best", "last"):
+        raise InputError(f"checkpoint must be best or last, not {which!r}.")
+    path = Path(source).expanduser()
+    if not path.exists():
+        raise InputError(f"{path}: no such run or checkpoint.")
+    if path.is_dir() and not (path := path / f"{which}.safetensors").exists():
+        raise InputError(
+            f"{path.parent} holds no {which} checkpoint: it is not a run, or has not got that far."
+        )
+    return path
+
+
+def load(source: str | Path, checkpoint: str = "best", *, model: nn.Module | str | None = None) -> nn.Module:
+    """The model of a run folder or checkpoint file, in eval mode. It takes images in [0, 1].
+
+    `model` is your own module to fill, or a model's name.
+    """
+    path = find_checkpoint(source, checkpoint)
+    return restore(path, *read_checkpoint(path), model)
+
+
+def restore(path: Path, state: dict[str, Tensor], card: Card, model: nn.Module | str | None) -> nn.Module:
+    if not isinstance(model, nn.Module):
+        # Initialising weights that are about to be replaced must not move the caller's generator.
+        with torch.random.fork_rng(devices=[]):
+            model = build_model(model or _trusted_name(path, card), card.num_classes, card.shape[0])
+    own = model.state_dict()
+    misfits = [
+        key for key in own | state if key not in own or key not in state or own[key].shape != state[key].shape
+    ]
+    if misfits:
+        raise InputError(
+            f"{path} holds {card.model}, which does not fit this model: "
+            f"{len(misfits)} tensors differ, such as {misfits[0]}."
+        )
+    model.load_state_dict(state)
+    return with_normalization(model, card).eval()
+
+
+def with_normalization(model: nn.Module, card: Card) -> nn.Module:
+    if not card.mean:
+        return model
+    return Normalized(model, card.mean, card.std).to(next(model.parameters()).device)
+
+
+def _trusted_name(path: Path, card: Card) -> str:
+    """A checkpoint is data: it may only name code that is yours, and unchanged since it trained."""
+    if card.model == OWN_MODULE:
+        raise InputError(
+            f"{path} was trained from your own module. Pass model=MODULE or --model MODULE:FACTORY."
+        )
+    if is_factory(card.model):
+        source = plugins.local_source(card.model)
+        came_with_it = source is not None and path.resolve().parent in source.resolve().parents
+        if source is None or came_with_it or plugins.digest(source) != card.model_digest:
+            raise InputError(
+                f"{path} was trained with {card.model}, whose file is not in the working folder as it was then. "
+                f"To import and run that code, pass --model {card.model}, or model= in Python."
+            )
+    return card.model

@@ -1,0 +1,42 @@
+"""Settings as TOML."""
+
+import json
+import re
+import tomllib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from fastcore_at.errors import InputError
+from fastcore_at.files import check_version, write_text
+
+FORMAT_VERSION = 1
+
+
+def read_config(path: Path) -> dict[str, Any]:
+    try:
+        text = path.read_text(encoding="utf-8-sig")
+        values = tomllib.loads(text)
+    except FileNotFoundError:
+        raise InputError(f"{path}: no such file.") from None
+    except UnicodeDecodeError:
+        raise InputError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
+    except tomllib.TOMLDecodeError as error:
+        hint = ' Put fractions in quotes: "8/255".' if re.search(r"=\s*[\d.]+\s*/", text) else ""
+        raise InputError(f"{path} is not valid TOML: {error}.{hint}") from None
+    check_version(path, values.get("format_version", FORMAT_VERSION), FORMAT_VERSION)
+    return {key.replace("-", "_"): value for key, value in values.items()}
+
+
+def write_config(path: Path, values: Mapping[str, Any], identity: Mapping[str, str]) -> None:
+    lines = [*_lines({"format_version": FORMAT_VERSION, **values}), "", "[identity]", *_lines(identity)]
+    write_text(path, "\n".join(lines) + "\n")
+
+
+def _lines(values: Mapping[str, Any]) -> list[str]:
+    # JSON's finite numbers, booleans, strings and arrays are TOML's too.
+    return [
+        f"{key} = {json.dumps(value, ensure_ascii=False)}"
+        for key, value in values.items()
+        if value is not None
+    ]

@@ -1,0 +1,177 @@
+"""The epoch loop: steps, validation, checkpoints and the watch."""
+
+import dataclasses
+import time
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from torch import Tensor
+
+from fastcore_at.engine.averaging import is_warm
+from fastcore_at.errors import FastcoreError
+from fastcore_at.loaders.resident import batch_sizes
+from fastcore_at.models.checkpoint import Card, save_checkpoint
+from fastcore_at.training import validation
+from fastcore_at.training.folder import Run, finite_or_none, write_history
+from fastcore_at.training.interrupts import deferred_signals
+from fastcore_at.training.progress import Display, clock, training_summary
+from fastcore_at.training.schedule import rates_at
+from fastcore_at.training.settings import Settings
+from fastcore_at.training.state import State
+from fastcore_at.training.validation import ROBUST, Validator
+
+# An epoch's end is saved too, unless saving would take over this share of the time.
+_SAVING_SHARE = 0.03
+
+
+class Diverged(FastcoreError):
+    """The weights are no longer finite."""
+
+
+class Stopped(FastcoreError):
+    """A signal ended the run early."""
+
+
+def scores_text(scores: Mapping[str, Any]) -> str:
+    return " ".join(f"{name} {scores[name]:.1f}" for name in ("clean", "fgsm", ROBUST) if name in scores)
+
+
+class Loop:
+    def __init__(
+        self, run: Run, settings: Settings, state: State, card: Card, validator: Validator, display: Display
+    ) -> None:
+        self._run, self._settings, self._state, self._card = run, settings, state, card
+        self._engine, self._validator, self._display = state.engine, validator, display
+        self._sizes = batch_sizes(len(state.feed.order), settings.batch_size)
+        self._total = len(self._sizes) * settings.epochs
+        # The checkpoint is the record of its own score, so a crash between two writes cannot part them.
+        self._best = _rank(run.best.validation) if run.tensors_path("best").exists() else None
+        self._signals: list[int] = []
+        self._saved_at, self._saving_seconds = time.perf_counter(), 0.0
+
+    def train(self, on_first_step: Callable[[], None]) -> None:
+        settings, log = self._settings, self._state.log
+        self._after_step = on_first_step
+        with deferred_signals() as self._signals:
+            try:
+                with self._display.showing(self._total, settings.validations or 1, settings.batch_size):
+                    while len(log.rows) < settings.epochs:
+                        self._train_epoch(len(log.rows))
+                        self._close_epoch(len(log.rows) + 1)
+                return
+            except Stopped as stop:
+                self._display.say(str(stop))
+                stopped = stop
+        raise stopped
+
+    def _train_epoch(self, epoch: int) -> None:
+        engine, state = self._engine, self._state
+        position = engine.steps - epoch * len(self._sizes)
+        if position == 0:
+            state.feed.shuffle(self._settings.seed, epoch)
+        self._display.begin(f"epoch {epoch + 1}/{self._settings.epochs}")
+        validations = sum("validation" in row for row in state.log.rows)
+        (group,) = state.optimizer.param_groups
+        earlier, started = state.log.epoch_seconds, time.perf_counter()
+        for size in self._sizes[position:]:
+            group["lr"], group["momentum"] = rates_at(self._settings, engine.steps, self._total)
+            engine.prepare(state.feed, size)()
+            self._after_step()
+            self._after_step = lambda: None
+            self._display.stepped(engine.steps, validations, engine.metrics)
+            state.log.epoch_seconds = earlier + time.perf_counter() - started
+            self._save_if_due()
+        self._check_finite()
+        state.log.epoch_seconds = earlier + time.perf_counter() - started
+
+    def _close_epoch(self, epochs_done: int) -> None:
+        engine, log = self._engine, self._state.log
+        means = dict(zip(engine.metrics.names, engine.metrics.means().tolist(), strict=True))
+        row: dict[str, Any] = {
+            "epoch": epochs_done,
+            "step": engine.steps,
+            "lr": rates_at(self._settings, engine.steps - 1, self._total)[0],
+            "train": {name: finite_or_none(value) for name, value in means.items()},
+            "average_updates": int(engine.average_updates),
+            "seconds": log.epoch_seconds,
+        }
+        speed = f"{sum(self._sizes) / log.epoch_seconds:,.0f} img/s"
+        line = f"epoch {epochs_done}/{self._settings.epochs}  loss {means['loss']:.3f}  {training_summary(means)}  {speed}"
+        if validation.is_due(epochs_done, self._settings):
+            row |= self._validate(epochs_done)
+            scored = (name for name in ("live", "average") if name in row["validation"])
+            line += "".join(f" | {name}: {scores_text(row['validation'][name])}" for name in scored)
+        log.rows.append(row)
+        log.epoch_seconds = 0.0
+        engine.metrics.reset()
+        validations = sum("validation" in row for row in log.rows)
+        left = self._display.pace.seconds_left(engine.steps, validations)
+        self._display.say(f"{line} | {clock(left)} left" if left else line)
+        if row.get("collapsed") and not any(earlier.get("collapsed") for earlier in log.rows[:-1]):
+            self._display.say(
+                f"Catastrophic overfitting by epoch {epochs_done}: the model withstands one attack step, "
+                "but not ten. The best checkpoint so far is kept.",
+                alarm=True,
+            )
+        write_history(self._run, log.rows)
+        cheap = self._saving_seconds <= _SAVING_SHARE * (time.perf_counter() - self._saved_at)
+        if cheap or epochs_done == self._settings.epochs:
+            self._save()
+
+    def _validate(self, epochs_done: int) -> dict[str, Any]:
+        self._display.begin("validating")
+        started = time.perf_counter()
+        how = {**self._card.validation, "balanced": self._validator.balanced}
+        kinds = ["live", "average"] if int(self._engine.average_updates) else ["live"]
+        scores = {}
+        for kind in kinds:
+            weights = self._weights(kind)
+            scores[kind] = self._validator.score(weights, kind == "live", self._save_if_due)
+            if self._best is None or _rank(scores[kind]) > self._best:
+                self._best = _rank(scores[kind])
+                self._write("best", kind, weights, {**how, **scores[kind]})
+        seconds = time.perf_counter() - started
+        self._display.pace.add_validation(seconds)
+        collapsed = validation.has_collapsed(scores["live"])
+        return {"validation": {**how, **scores}, "collapsed": collapsed, "validation_seconds": seconds}
+
+    def _weights(self, kind: str) -> Mapping[str, Tensor]:
+        if kind == "live":
+            return self._state.model.state_dict()
+        return self._engine.averaged_state_dict(self._state.model)
+
+    def _write(self, name: str, kind: str, weights: Mapping[str, Tensor], scores: dict[str, Any]) -> None:
+        epoch = round(self._engine.steps / len(self._sizes), 3)
+        card = dataclasses.replace(self._card, weights=kind, epoch=epoch, validation=scores)
+        save_checkpoint(self._run.tensors_path(name), weights, card)
+
+    def _save_if_due(self) -> None:
+        if self._signals or time.perf_counter() - self._saved_at >= self._settings.save_every:
+            self._save()
+        if self._signals:
+            raise Stopped(
+                f"Stopped and saved at step {self._engine.steps}. The same command resumes the run."
+            )
+
+    def _save(self) -> None:
+        self._check_finite()
+        started, rows = time.perf_counter(), self._state.log.rows
+        kind = "average" if is_warm(self._engine.method, int(self._engine.average_updates)) else "live"
+        latest = rows[-1].get("validation", {}) if rows and rows[-1]["step"] == self._engine.steps else {}
+        how = {key: value for key, value in latest.items() if key not in ("live", "average")}
+        self._write("last", kind, self._weights(kind), {**how, **latest.get(kind, {})})
+        # Written last: a run counts as finished only once its checkpoints are there.
+        self._state.save(self._run.tensors_path("resume"))
+        self._saved_at = time.perf_counter()
+        self._saving_seconds = self._saved_at - started
+
+    def _check_finite(self) -> None:
+        if not self._state.is_finite():
+            raise Diverged(
+                f"The weights became non-finite by step {self._engine.steps}, so the run stopped. "
+                "Its earlier checkpoints are untouched. Try a lower --lr, or --set clip_norm=10."
+            )
+
+
+def _rank(scores: Mapping[str, Any]) -> tuple[float, float]:
+    return scores[ROBUST], scores["clean"]

@@ -1,0 +1,113 @@
+"""What a run shows while it trains."""
+
+import contextlib
+import statistics
+import time
+from collections import deque
+from collections.abc import Iterator
+from datetime import timedelta
+
+import torch
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TextColumn
+from torch import Tensor
+
+from fastcore_at.engine.metrics import Metrics
+from fastcore_at.training.validation import BUDGET
+
+_GPU_STEPS_BETWEEN_LOOKS = 16
+
+
+class Pace:
+    """Recent speed, and the time left with validation counted. Medians keep tuning and capture out of it."""
+
+    def __init__(self, steps: int, validations: int) -> None:
+        self._steps, self._validations = steps, validations
+        self._step_times: deque[float] = deque(maxlen=64)
+        self._validation_times: deque[float] = deque(maxlen=3)
+
+    def add_steps(self, count: int, seconds: float) -> None:
+        self._step_times.append(seconds / count)
+
+    def add_validation(self, seconds: float) -> None:
+        self._validation_times.append(seconds)
+
+    @property
+    def step_seconds(self) -> float | None:
+        return statistics.median(self._step_times) if len(self._step_times) >= 3 else None
+
+    def seconds_left(self, steps_done: int, validations_done: int) -> float | None:
+        if (step := self.step_seconds) is None:
+            return None
+        planned = BUDGET * step * self._steps / self._validations
+        validation = statistics.median_low(self._validation_times or [planned])
+        return (self._steps - steps_done) * step + (self._validations - validations_done) * validation
+
+
+class Display:
+    """Lines that stay, over a bar with images a second, accuracies and the time left."""
+
+    def __init__(self, visible: bool) -> None:
+        self._console = Console(stderr=True, quiet=not visible, markup=False, highlight=False, emoji=False)
+        columns = (
+            TextColumn("{task.description}"),
+            BarColumn(bar_width=16),
+            TextColumn("{task.fields[status]}"),
+        )
+        hidden = not (visible and self._console.is_terminal)
+        self._bar = Progress(
+            *columns, console=self._console, transient=True, disable=hidden, refresh_per_second=4
+        )
+        self._task = self._bar.add_task("starting", total=None, status="")
+        self._on_its_way: tuple[torch.cuda.Event, Tensor] | None = None
+        self._last_look: tuple[int, float] | None = None
+
+    def say(self, text: str, alarm: bool = False) -> None:
+        self._console.print(text, style="bold red" if alarm else None, soft_wrap=True)
+
+    @contextlib.contextmanager
+    def showing(self, steps: int, validations: int, batch_size: int) -> Iterator[None]:
+        self.pace, self._batch_size = Pace(steps, validations), batch_size
+        self._bar.update(self._task, total=steps)
+        with self._bar:
+            yield
+
+    def begin(self, description: str) -> None:
+        self._on_its_way = self._last_look = None
+        self._bar.update(self._task, description=description)
+
+    def stepped(self, steps: int, validations: int, metrics: Metrics) -> None:
+        if metrics.sums.is_cuda and steps % _GPU_STEPS_BETWEEN_LOOKS:
+            return
+        if (means := self._look(metrics)) is None:
+            return
+        now = time.perf_counter()
+        if self._last_look is not None:
+            self.pace.add_steps(steps - self._last_look[0], now - self._last_look[1])
+        self._last_look = steps, now
+        status = training_summary(dict(zip(metrics.names, means.tolist(), strict=True)))
+        if (step := self.pace.step_seconds) and (
+            left := self.pace.seconds_left(steps, validations)
+        ) is not None:
+            status = f"{self._batch_size / step:,.0f} img/s  {status}  {clock(left)} left"
+        self._bar.update(self._task, completed=steps, status=status)
+
+    def _look(self, metrics: Metrics) -> Tensor | None:
+        """On a GPU, the means as of the previous look: the device has more steps queued, and never idles."""
+        if not metrics.sums.is_cuda:
+            return metrics.means()
+        means = metrics.means().to("cpu", non_blocking=True)
+        earlier, self._on_its_way = self._on_its_way, (torch.cuda.current_stream().record_event(), means)
+        if earlier is None:
+            return None
+        earlier[0].synchronize()
+        return earlier[1]
+
+
+def training_summary(means: dict[str, float]) -> str:
+    before = f"{means['reference_accuracy']:.1f} > " if "reference_accuracy" in means else ""
+    return f"acc {before}{means['accuracy']:.1f}"
+
+
+def clock(seconds: float) -> str:
+    return str(timedelta(seconds=round(seconds)))

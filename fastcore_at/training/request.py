@@ -1,0 +1,105 @@
+"""What the caller of `train` asked for, before any default is applied."""
+
+import hashlib
+import inspect
+import os
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from fastcore_at.errors import InputError
+from fastcore_at.loaders import Source
+from fastcore_at.loaders.sources import is_built_in
+from fastcore_at.methods import METHODS, Method, find_method
+from fastcore_at.models.checkpoint import OWN_MODULE
+from fastcore_at.training.config_file import read_config
+from fastcore_at.training.settings import check_keys
+
+IN_MEMORY = "<in memory>"
+SOURCE_KEYS = ("data", "val_data", "test_data")
+
+
+@dataclass(frozen=True)
+class Request:
+    given: dict[str, Any]
+    """Typed settings and method options. Objects stand in them by name."""
+    method: type[Method]
+    module: nn.Module | None
+    sources: dict[str, Source]
+    out: Path
+
+
+def read_request(keywords: Mapping[str, Any], config: str | Path | None) -> Request:
+    given = read_config(Path(config).expanduser()) if config else {}
+    for key in ("format_version", "identity"):
+        given.pop(key, None)
+    given |= {key: value for key, value in keywords.items() if value is not None}
+    out = given.pop("out", None)
+
+    method = find_method(given.get("method", "law"))
+    names = {cls: name for name, cls in METHODS.items()}
+    given["method"] = names.get(method, f"{method.__module__}:{method.__qualname__}")
+    module = given["model"] if isinstance(given.get("model"), nn.Module) else None
+    if module is not None:
+        given["model"] = OWN_MODULE
+    elif given.get("model") == OWN_MODULE:
+        raise InputError("That run trained your own module. Pass it again as model=.")
+    if isinstance(given.get("device"), torch.device):
+        given["device"] = str(given["device"])
+
+    sources = {key: given[key] for key in SOURCE_KEYS if key in given and not _is_blank(given[key])}
+    if "data" not in sources:
+        raise InputError("No data was given. Use --data SOURCE, or --ffcv FILE.beton.")
+    given |= {key: _location(source) for key, source in sources.items()}
+    given = check_keys(method, given)
+    if out is None:
+        parts = given["method"].rpartition(":")[2], Path(given["data"]).stem, str(given.get("seed", 0))
+        out = Path("runs", "-".join(re.sub(r"[^\w.]+", "-", part).strip("-") for part in parts))
+    return Request(given, method, module, sources, Path(out).expanduser())
+
+
+def _is_blank(source: object) -> bool:
+    return isinstance(source, str) and not source
+
+
+def _location(source: Source) -> str:
+    """Absolute, so that `eval` finds the data from any folder."""
+    if not isinstance(source, str | os.PathLike):
+        return IN_MEMORY
+    path = Path(source).expanduser()
+    return str(source) if is_built_in(source) or not path.exists() else str(path.absolute())
+
+
+def method_digest(method: type[Method]) -> str:
+    """A hash of the code of a user's method: its functions, and those of its module that they call."""
+    pending = [
+        member
+        for cls in method.__mro__
+        if not cls.__module__.startswith("fastcore_at.")
+        for member in vars(cls).values()
+    ]
+    sources: list[str] = []
+    while pending:
+        member = pending.pop()
+        function = getattr(member, "fget", getattr(member, "__func__", member))
+        # Dataclasses generate functions that have no source.
+        if not inspect.isfunction(function) or function.__code__.co_filename.startswith("<string"):
+            continue
+        try:
+            source = inspect.getsource(function)
+        except OSError:
+            source = function.__code__.co_code.hex()
+        if source not in sources:
+            sources.append(source)
+            for name in sorted(set(re.findall(r"\w+", source)) & function.__globals__.keys()):
+                used = function.__globals__[name]
+                if isinstance(used, int | float):
+                    sources.append(f"{name} = {used}")
+                elif getattr(used, "__module__", None) == function.__module__:
+                    pending.append(used)
+    return hashlib.sha256("\n".join(sources).encode()).hexdigest()[:32]

@@ -1,0 +1,110 @@
+"""A run's settings, and the layers that they come from."""
+
+import dataclasses
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from fastcore_at.engine.engine import EngineOptions
+from fastcore_at.errors import InputError
+from fastcore_at.methods import Method, create_method
+from fastcore_at.options import Count, NonNegative, Positive, Share, Whole, convert_all, option_types, unknown
+
+PRESETS: dict[str, dict[str, Any]] = {
+    "generic": {},
+    "cifar10": {"pad": 4, "flip": True},
+    "cifar100": {"pad": 4, "flip": True},
+    "tiny-imagenet": {"pad": 4, "flip": True, "model": "preactresnet18"},
+    "digits": {"pad": 0, "cutout": 0, "eps": 0.1},
+}
+
+INCIDENTAL = ("data", "val_data", "test_data", "device", "save_every", "fuse", "capture")
+"""Keys that may change when a run resumes. The data is compared by its content."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings(EngineOptions):
+    """None means that the value is worked out from the others, the data or the device."""
+
+    method: str = "law"
+    model: str = "resnet18"
+    data: str = ""
+    val_data: str = ""
+    test_data: str = ""
+    preset: str = "auto"
+    seed: Whole = 0
+    device: str = "auto"
+
+    epochs: Count = 110
+    batch_size: Count = 128
+    schedule: Literal["multistep", "cyclic", "onecycle", "cosine"] = "multistep"
+    lr: Positive | None = None
+    milestones: tuple[Share, ...] = (100 / 110, 105 / 110)
+    peak_at: Share | None = None
+    momentum: Share = 0.9
+    nesterov: bool = False
+    weight_decay: NonNegative = 5e-4
+
+    image_size: Whole = 0
+    pad: NonNegative = 1 / 8
+    flip: bool = False
+    cutout: NonNegative = 0
+    mean: tuple[float, ...] = ()
+    std: tuple[Positive, ...] = ()
+
+    select_on: Literal["validation", "test"] = "validation"
+    hold_out: Count | None = None
+    val_samples: Count | None = None
+    validations: Count | None = None
+    save_every: NonNegative = 120.0
+
+
+def check_keys(method: type[Method], given: Mapping[str, Any]) -> dict[str, Any]:
+    """Convert what the user gave, and refuse what can be refused without reading the data."""
+    of_method = option_types(method)
+    if clashes := sorted(of_method.keys() & option_types(Settings).keys()):
+        raise InputError(f"The method's option {clashes[0]} has the name of a training setting. Rename it.")
+    converted = convert_all(given, option_types(Settings) | of_method)
+    create_method(method, **{key: converted[key] for key in of_method if key in converted})
+    if converted.get("preset", "auto") not in ("auto", *PRESETS):
+        raise unknown("preset", converted["preset"], PRESETS)
+    return converted
+
+
+def resolve(
+    method: type[Method], given: Mapping[str, Any], preset: str, shape: tuple[int, int, int]
+) -> tuple[Settings, Method]:
+    """Later layers win: defaults, the method's recipe, the preset, the method's own preset, the user."""
+    defaults = {**method.recipe, **PRESETS[preset], **method.presets.get(preset, {})}
+    if given.get("norm") == "l2":
+        defaults.pop("eps", None)
+    values = check_keys(method, {**defaults, **given, "preset": preset})
+    options = {key: values.pop(key) for key in option_types(method) if key in values}
+    settings = Settings(**values)
+
+    channels, side = shape[0], min(shape[1:])
+    if len(settings.mean) != len(settings.std) or len(settings.mean) not in (0, 1, channels):
+        raise InputError(
+            f"mean and std go together, with one value each or one for each of {channels} channels."
+        )
+    if settings.nesterov and not settings.momentum:
+        raise InputError("nesterov needs a momentum above 0.")
+    if settings.batch_size < 2:
+        raise InputError("batch_size must be at least 2, for batch statistics.")
+    cyclic = settings.schedule == "cyclic"
+    resolved = dataclasses.replace(
+        settings,
+        lr=settings.lr or (0.2 if cyclic else 0.1),
+        peak_at=(0.5 if cyclic else 0.3) if settings.peak_at is None else settings.peak_at,
+        pad=_pixels("pad", settings.pad, side),
+        cutout=_pixels("cutout", settings.cutout, side),
+    )
+    return resolved, create_method(method, **options)
+
+
+def _pixels(key: str, length: float, side: int) -> int:
+    """Below 1, a length is a share of the image's side."""
+    pixels = int(length * side + 1e-9) if length < 1 else length
+    if pixels != int(pixels) or pixels >= side:
+        raise InputError(f"{key} must be a share of the image, or whole pixels below its side of {side}.")
+    return int(pixels)
