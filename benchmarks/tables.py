@@ -71,7 +71,7 @@ def _step_tables(report: Entry) -> Iterator[Table]:
     memory = "Peak MB" if report["hardware"]["device"] == "cuda" else "Peak MB over rest"
     yield Table(
         f"{report['model']}, batch {report['batch_size']}, {report['image_size']} pixels: median (20%-80%). "
-        "Speed-up is over the best baseline. "
+        "Speed-up is over the best baseline. Only ours-checked checks its batches' values. "
         f"A matrix product peaks at {_number(report['peak_tflops'])} TFLOP/s.",
         ["Method", "Variant", "ms a step", "Speed-up", "Of peak", memory, "First step, s", "Caches"],
         [

@@ -32,7 +32,8 @@ class StockMethod(ABC):
 
     def __init__(self, network: Classifier, compiler: Compiler) -> None:
         self.network = network
-        self.start = compiler(self.draw_start)
+        # On the CPU, compiled random numbers are slower than eager ones.
+        self.start = compiler(self.draw_start) if network.head.weight.is_cuda else self.draw_start
         self._training_loss = compiler(self.training_loss)
 
     @abstractmethod

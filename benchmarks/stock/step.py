@@ -29,7 +29,7 @@ def make_sgd(model: nn.Module, fused: bool = False) -> torch.optim.SGD:
 
 
 def _auto_ema(average: list[Tensor], weights: list[Tensor], updates: Tensor, gate: Tensor) -> None:
-    decay = ((updates + 1) / (updates + 10)).clamp_max(0.999)
+    decay = ((updates + 1).to(weights[0].dtype) / (updates + 10)).clamp_max(0.999)
     gaps = torch._foreach_sub(weights, average)
     # _foreach_lerp_ would read the blend back to the host.
     torch._foreach_mul_(gaps, gate * (1 - decay))
@@ -49,7 +49,7 @@ class StockStep:
         weights = {name: value for name, value in model.state_dict().items() if value.is_floating_point()}
         self._weights = list(weights.values())
         self.average = {name: value.clone() for name, value in weights.items() if self.method.averages}
-        self.average_updates = example.new_zeros(())
+        self.average_updates = example.new_zeros((), dtype=torch.int64)
         self._auto_ema = tuning.compiler(_auto_ema)
         self._x = torch.empty_like(example, memory_format=layout)
         self._y = example.new_empty(len(example), dtype=torch.int64)
