@@ -24,7 +24,7 @@ def sgd_average(
 ) -> None:
     """Take torch.optim.SGD's step in place, then move `average` by the share `blend` towards the weights.
 
-    Everything that changes between steps is a device tensor, so a graph can replay the call. `rates` holds the
+    Whatever changes between steps is a device tensor, so a graph can replay the call. `rates` holds the
     learning rate, momentum and weight decay. `gradient_scale` multiplies the gradient; unless it is positive
     the step is skipped. A `blend` of 0 is a closed gate. Without `gradient`, only the average moves.
     """

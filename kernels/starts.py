@@ -65,9 +65,19 @@ def _unit(word: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def _sine(angle: tl.tensor) -> tl.tensor:
+    # A Taylor series, good to fp32 within a quarter turn. tl.sin's range reduction needs local memory.
+    series = tl.full(angle.shape, 1.0, tl.float32)
+    for term in tl.static_range(6):
+        series = 1.0 - series * (angle * angle) * (1.0 / ((12 - 2 * term) * (13 - 2 * term)))
+    return angle * series
+
+
+@triton.jit
 def _gaussian_pair(first: tl.tensor, second: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    radius, angle = tl.sqrt(-2.0 * tl.log(first)), (second - 0.5) * _TURN
-    return radius * tl.cos(angle), radius * tl.sin(angle)
+    radius, half_angle = tl.sqrt(-2.0 * tl.log(first)), (second - 0.5) * (_TURN / 2)
+    sine, cosine = _sine(half_angle), -_sine(tl.abs(half_angle) - _TURN / 4)
+    return radius * (cosine * cosine - sine * sine), radius * 2.0 * sine * cosine
 
 
 @triton.jit(do_not_specialize=["stream"])

@@ -4,6 +4,8 @@ from pathlib import Path
 import pytest
 import torch
 
+from tests.support.tape import TapeGraphs
+
 os.environ["FASTCORE_AT_STRICT"] = "1"
 
 HAS_GPU = torch.cuda.is_available()
@@ -36,3 +38,18 @@ def outside_data():
     if not folder.is_dir():
         pytest.skip("FASTCORE_AT_TEST_DATA names no folder of real data")
     return folder
+
+
+@pytest.fixture
+def graphs(monkeypatch):
+    """Makes the engine capture on the CPU, with a stand-in for CUDA graphs."""
+    stand_in = TapeGraphs()
+    monkeypatch.setattr("fastcore_at.engine.capture.graphs_for", lambda device: stand_in)
+    return stand_in
+
+
+@pytest.fixture
+def lenient(monkeypatch):
+    """As users run: a failed fast path gives way to a slower one."""
+    monkeypatch.delenv("FASTCORE_AT_STRICT")
+    monkeypatch.setattr("fastcore_at.kernels.fallback.abandoned", {})

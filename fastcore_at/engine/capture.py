@@ -8,6 +8,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from fastcore_at.engine.host_state import RepeatCheck
 from fastcore_at.kernels.fallback import FastPathError, abandon
 
 Action = Callable[[], None]
@@ -72,7 +73,7 @@ def restore_generators(states: dict[str, Tensor], device: torch.device) -> None:
 
 
 def capture(action: Action, state: Sequence[Tensor], graphs: CudaGraphs) -> Action:
-    """A replay of `action`, or else `action` itself. `state` is all that it changes, and is left as it was."""
+    """A replay of `action`, or else `action` itself. `state`, all that it changes, is left as it was."""
     device = state[0].device
     start, generators = [tensor.clone() for tensor in state], generator_states(device)
 
@@ -95,7 +96,7 @@ def capture(action: Action, state: Sequence[Tensor], graphs: CudaGraphs) -> Acti
     try:
         with graphs.warming():
             expected = trial(without_syncs)
-            spread = _disagreement(trial(action), expected, start)
+            spread = _disagreement(trial(RepeatCheck(action, device)), expected, start)
             replay = graphs.record(action)
             trial(action, steps=0)
             error = _disagreement(trial(replay), expected, start)
@@ -125,7 +126,9 @@ def _disagreement(found: Sequence[Tensor], expected: Sequence[Tensor], start: Se
 
 def _located(cause: Exception) -> RuntimeError:
     """Name the innermost line outside PyTorch, which is the one to change."""
-    frames = traceback.extract_tb(cause.__traceback__)
+    frames = [
+        frame for frame in traceback.extract_tb(cause.__traceback__) if frame.name != "__torch_dispatch__"
+    ]
     frame = next(f for f in reversed(frames) if Path(torch.__file__).parent not in Path(f.filename).parents)
     located = RuntimeError(f"{Path(frame.filename).name}, line {frame.lineno} ({frame.line}): {cause}")
     located.__cause__ = cause

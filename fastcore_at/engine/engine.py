@@ -102,7 +102,7 @@ class Engine:
         key = (feed, size, name, self.method, self._update.refresh(), self._graphs and _describe(self.model))
         return functools.partial(self._take_step, key, feed, size, name)
 
-    def _take_step(self, key: Hashable, feed: Feed, size: int, name: str) -> None:
+    def _take_step(self, key: tuple[object, ...], feed: Feed, size: int, name: str) -> None:
         program = self._programs.get(key) or self._build(feed, size, name)
         self._programs[key] = program
         self._programs.move_to_end(key)
@@ -184,7 +184,7 @@ class Engine:
         }
 
     def state_dict(self) -> dict[str, Tensor]:
-        """What lasts between steps, besides the model's and the optimiser's own state. These are not copies."""
+        """What lasts between steps, besides the model's and the optimiser's own state. Not copies."""
         average = self._update.average.views if self._update.average else {}
         return {**self._counters(), **{f"average.{name}": view for name, view in average.items()}}
 
@@ -217,7 +217,7 @@ class Engine:
 
 @contextlib.contextmanager
 def _step_settings() -> Iterator[None]:
-    """The same step whatever grad mode or autocast the caller is in, on tuned and repeatable cuDNN kernels."""
+    """The same step in any grad mode or autocast of the caller's, on tuned, repeatable cuDNN kernels."""
     cudnn = torch.backends.cudnn
     before = cudnn.benchmark, cudnn.deterministic
     cudnn.benchmark = cudnn.deterministic = True

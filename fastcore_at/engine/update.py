@@ -123,7 +123,9 @@ class Update:
             average = self.average.values[span] if self.average else None
             if group is not None:
                 sgd_average(
-                    *(flat.values[span] for flat in (self.weights, self._gradient, self._velocity)),
+                    self.weights.values[span],
+                    self._gradient.values[span],
+                    self._velocity.values[span],
                     self._rates[group],
                     gradient_scale=scale,
                     average=average,

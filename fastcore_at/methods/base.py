@@ -55,7 +55,7 @@ class Outcome:
 class Method(ABC):
     """Subclass this as a frozen dataclass. Fields are the options; lengths are in units of eps.
 
-    `loss` may be captured once and replayed, so it must keep its tensors on the device and never branch on them.
+    `loss` is captured once and replayed, so it must keep its tensors on the device and not branch on them.
     """
 
     summary: ClassVar[str] = ""

@@ -142,7 +142,7 @@ def _trusted_name(path: Path, card: Card) -> str:
         came_with_it = source is not None and path.resolve().parent in source.resolve().parents
         if source is None or came_with_it or plugins.digest(source) != card.model_digest:
             raise InputError(
-                f"{path} was trained with {card.model}, whose file is not in the working folder as it was then. "
+                f"{path} was trained with {card.model}, which is not in the working folder as it was then. "
                 f"To import and run that code, pass --model {card.model}, or model= in Python."
             )
     return card.model

@@ -34,9 +34,10 @@ def write_config(path: Path, values: Mapping[str, Any], identity: Mapping[str, s
 
 
 def _lines(values: Mapping[str, Any]) -> list[str]:
-    # JSON's finite numbers, booleans, strings and arrays are TOML's too.
-    return [
+    # JSON's finite numbers, booleans, strings and arrays are TOML's too, but for the one control character.
+    lines = [
         f"{key} = {json.dumps(value, ensure_ascii=False)}"
         for key, value in values.items()
         if value is not None
     ]
+    return [line.replace("\x7f", "\\u007f") for line in lines]

@@ -96,7 +96,8 @@ class Loop:
             "seconds": log.epoch_seconds,
         }
         speed = f"{sum(self._sizes) / log.epoch_seconds:,.0f} img/s"
-        line = f"epoch {epochs_done}/{self._settings.epochs}  loss {means['loss']:.3f}  {training_summary(means)}  {speed}"
+        line = f"epoch {epochs_done}/{self._settings.epochs}  loss {means['loss']:.3f}"
+        line += f"  {training_summary(means)}  {speed}"
         if validation.is_due(epochs_done, self._settings):
             row |= self._validate(epochs_done)
             scored = (name for name in ("live", "average") if name in row["validation"])

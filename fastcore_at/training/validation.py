@@ -36,7 +36,7 @@ def plan(settings: Settings, method: Method, splits: Splits, device: torch.devic
         BUDGET * (forward + to_input + 2 * to_weights) * len(splits.train) * settings.epochs / per_sample
     )
     # Several looks at fewer samples catch a collapse sooner, but a small sample chooses badly.
-    wanted = max(affordable / min(settings.epochs, 4), min(affordable, 500), splits.train.num_classes)
+    wanted = max(affordable / min(settings.epochs, 4), min(affordable, 500), 50, splits.train.num_classes)
     most = max(1000, 5 * splits.train.num_classes)
     samples = min(settings.val_samples or int(min(wanted, most)), len(splits.validation))
     return samples, min(settings.validations or max(int(affordable / samples), 1), settings.epochs)

@@ -1,0 +1,32 @@
+PYTHON ?= python3
+BIN := .venv/bin
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q -n auto --maxprocesses 4
+
+.PHONY: demo test test-exhaustive lint gpu
+
+demo: .venv/installed
+	$(BIN)/fastcore-at train --method law --data digits --model resnet8 --epochs 100 --schedule cyclic --out runs/demo
+	$(BIN)/fastcore-at eval runs/demo --attacks clean,pgd-50
+
+# The interpreter must be switched on before Triton is imported, so its tests get a process of their own.
+test: .venv/installed
+	TRITON_INTERPRET=1 CUDA_VISIBLE_DEVICES= $(PYTEST) -m "triton and not gpu and not exhaustive"
+	$(PYTEST) -m "not triton and not exhaustive"
+
+test-exhaustive: .venv/installed
+	$(PYTEST) -m exhaustive
+
+lint: .venv/installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+# Installs nothing, so that it also runs on a machine with no network.
+gpu:
+	$(if $(wildcard .venv/installed),$(BIN)/python,$(PYTHON)) -m benchmarks gpu $(ARGS)
+
+.venv/installed: pyproject.toml setup.py
+	$(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install --quiet --editable ".[dev]"
+	touch $@

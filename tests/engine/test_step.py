@@ -1,0 +1,239 @@
+"""make_step in a user's own loop. Steps are captured, so that anything stale shows."""
+
+import copy
+import io
+import warnings
+from dataclasses import dataclass
+
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional as F
+
+import fastcore_at as fat
+from fastcore_at.methods import Method, Outcome
+from tests.support.tiny import assert_same_state, batch, sgd, tiny_resnet
+
+pytestmark = pytest.mark.usefixtures("graphs")
+
+
+def plain_step(model, optimizer, x, y, eps=8 / 255, clip_norm=None):
+    point = x.clone().requires_grad_()
+    (gradient,) = torch.autograd.grad(F.cross_entropy(model(point), y), point)
+    optimizer.zero_grad()
+    F.cross_entropy(model((x + eps * gradient.sign()).clamp(0, 1)), y).backward()
+    if clip_norm:
+        nn.utils.clip_grad_norm_(model.parameters(), clip_norm)
+    optimizer.step()
+
+
+def race(make_optimizer=sgd, between=lambda model, optimizer: None, model=None, **options):
+    ours = (model or tiny_resnet()).double()
+    theirs = copy.deepcopy(ours)
+    our_optimizer, their_optimizer = make_optimizer(ours), make_optimizer(theirs)
+    step = fat.make_step(ours, our_optimizer, "fgsm-rs", init="zero", **options)
+    for number, size in enumerate((8, 8, 8, 5, 8)):
+        x, y = batch(size, torch.float64)
+        step(x, y)
+        plain_step(theirs, their_optimizer, x, y, clip_norm=options.get("clip_norm"))
+        if number == 1:
+            for pair in ((ours, our_optimizer), (theirs, their_optimizer)):
+                torch.manual_seed(7)
+                between(*pair)
+    assert step.captured
+    assert_same_state(ours.state_dict(), theirs.state_dict(), 1e-9)
+
+
+def two_groups(model):
+    groups = [[p for p in model.parameters() if (p.ndim > 1) == matrices] for matrices in (True, False)]
+    return torch.optim.SGD(
+        [{"params": groups[0], "weight_decay": 0.1}, {"params": groups[1], "lr": 0.3}], 0.1, 0.9
+    )
+
+
+OPTIMIZERS = {
+    "sgd": sgd,
+    "no momentum": lambda model: sgd(model, momentum=0),
+    "nesterov": lambda model: sgd(model, nesterov=True),
+    "dampening": lambda model: sgd(model, dampening=0.5),
+    "groups": two_groups,
+    "head only": lambda model: sgd(model.linear),
+    "adamw": lambda model: torch.optim.AdamW(model.parameters(), 0.01, eps=1e-4),
+}
+
+
+@pytest.mark.parametrize("name", OPTIMIZERS)
+def test_any_optimiser_takes_its_own_steps(name):
+    race(OPTIMIZERS[name])
+
+
+@pytest.mark.parametrize("name", ["sgd", "adamw"])
+def test_clipping_equals_pytorchs(name):
+    race(OPTIMIZERS[name], clip_norm=0.1)
+
+
+def reload_optimizer(model, optimizer):
+    saved = copy.deepcopy(optimizer.state_dict())
+    saved["state"][0]["momentum_buffer"] *= 3
+    optimizer.load_state_dict(saved)
+
+
+def swap_head(model, optimizer):
+    group = optimizer.param_groups[0]
+    group["params"] = group["params"][:-2]
+    model.linear = nn.Linear(8, 6).double()
+    optimizer.add_param_group({"params": model.linear.parameters(), "lr": 0.5})
+
+
+CHANGES = {
+    "rates": lambda model, optimizer: optimizer.param_groups[0].update(
+        lr=0.01, momentum=0.5, weight_decay=0.1
+    ),
+    "in place": lambda model, _: model.conv1.weight.data.mul_(2),
+    "new data": lambda model, _: setattr(model.conv1.weight, "data", model.conv1.weight.data * 2),
+    "new buffer": lambda model, _: setattr(model.bn1, "running_mean", model.bn1.running_mean + 1),
+    "new counter": lambda model, _: setattr(model.bn1, "num_batches_tracked", torch.tensor(50)),
+    "state dict": lambda model, _: model.load_state_dict(tiny_resnet().state_dict()),
+    "eval mode": lambda model, _: model.layer1.eval(),
+    "frozen": lambda model, _: model.layer1.requires_grad_(False),
+    "layer setting": lambda model, _: setattr(model.bn1, "momentum", 0.5),
+    "hook": lambda model, _: model.bn1.register_forward_hook(lambda module, args, out: out * 2),
+    "memory format": lambda model, _: model.to(memory_format=torch.channels_last),
+    "optimiser state": reload_optimizer,
+    "cleared state": lambda _, optimizer: optimizer.state.clear(),
+    "new head": swap_head,
+}
+
+
+@pytest.mark.parametrize("change", CHANGES)
+def test_nothing_goes_stale(change):
+    race(between=CHANGES[change])
+
+
+class Awkward(nn.Module):
+    """It uses view(), which channels-last breaks, and has a layer that never runs and one that is tied."""
+
+    def __init__(self):
+        super().__init__()
+        self.conv, self.unused, self.head = nn.Conv2d(3, 2, 3), nn.Linear(3, 3), nn.Linear(72, 4)
+        self.twin = self.head
+
+    def forward(self, x):
+        return self.twin(self.conv(x).tanh().view(len(x), -1))
+
+
+def test_an_awkward_model_trains_as_in_pytorch():
+    race(model=Awkward())
+
+
+def test_a_scheduler_drives_the_rate_without_a_new_capture(graphs):
+    model = tiny_resnet()
+    optimizer = sgd(model)
+    step, scheduler = fat.make_step(model, optimizer), torch.optim.lr_scheduler.StepLR(optimizer, 1, 0.0)
+    first = step(*batch())
+    kept = float(first["loss"])
+    with warnings.catch_warnings(action="error"):
+        scheduler.step()
+    before = model.conv1.weight.clone()
+    with torch.no_grad(), torch.autocast("cpu"):
+        assert float(step(*batch())["loss"]) != kept == float(first["loss"])
+    assert torch.equal(model.conv1.weight, before)
+    assert graphs.recorded == 1
+
+
+def test_fp16_backs_off_from_overflow_and_then_tracks_fp32():
+    model = tiny_resnet()
+    half, x_and_y = copy.deepcopy(model), batch(32)
+    step = fat.make_step(half, sgd(half), "fgsm-rs", precision="fp16", eps=0)
+    step.state_dict()["loss_scale"].fill_(2.0**24)
+    start, skipped = model.linear.weight.detach().clone(), 0
+    while torch.equal(half.linear.weight, start) and skipped < 20:
+        step(*x_and_y)
+        skipped += 1
+    assert 1 < skipped < 20
+    assert float(step.state_dict()["loss_scale"]) == 2.0 ** (25 - skipped)
+    fat.make_step(model, sgd(model), "fgsm-rs", precision="fp32", eps=0)(*x_and_y)
+    torch.testing.assert_close(half.linear.weight - start, model.linear.weight - start, rtol=0, atol=2e-4)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Remembering(Method):
+    """Carries its perturbation between batches, and forgets it in a second program."""
+
+    def create_state(self, task):
+        return {"delta": torch.zeros(task.shape, device=task.device, dtype=task.dtype)}
+
+    def program(self, step):
+        return "forget" if step % 3 == 2 else "main"
+
+    def loss(self, network, batch):
+        delta = batch.state["delta"]
+        if batch.program == "forget":
+            delta.zero_()
+        start = (batch.x + delta).clamp(0, 1)
+        point, _ = self.attack_step(
+            network, batch, start, lambda out: self.cross_entropy(out.logits, batch.y)
+        )
+        carried = delta.abs().max()
+        delta.copy_((point - batch.x).mean(0))
+        logits = network(point).logits
+        return Outcome(self.cross_entropy(logits, batch.y), logits, metrics={"carried": carried})
+
+
+def test_a_users_method_gets_state_programs_and_checkpoints(graphs):
+    def fresh():
+        model = tiny_resnet()
+        optimizer = sgd(model)
+        return model, optimizer, fat.make_step(model, optimizer, Remembering, averaging="se-ema")
+
+    first, second, batches, file = fresh(), fresh(), [batch() for _ in range(6)], io.BytesIO()
+    assert [bool(first[2](*each)["carried"]) for each in batches[:4]] == [False, True, False, True]
+    assert graphs.recorded == 2
+    torch.save([part.state_dict() for part in first], file)
+    for part, saved in zip(second, torch.load(io.BytesIO(file.getvalue()), weights_only=True), strict=True):
+        part.load_state_dict(saved)
+    for each in batches[4:]:
+        first[2](*each), second[2](*each)
+    assert_same_state(
+        first[0].state_dict() | first[2].state_dict(), second[0].state_dict() | second[2].state_dict()
+    )
+
+
+def test_features_can_name_a_module():
+    model = nn.Sequential(nn.Conv2d(3, 5, 8), nn.Conv2d(5, 4, 1), nn.Flatten())
+    with pytest.raises(fat.InputError, match="features=NAME"):
+        fat.make_step(model, sgd(model))(*batch())
+    assert fat.make_step(model, sgd(model), features="0")(*batch())["lipschitz"] > 0
+
+
+@pytest.mark.parametrize(
+    "spoil, cause",
+    [
+        (lambda x, y: (x * 255, y), r"\[0, 1\]"),
+        (lambda x, y: (x - 0.5, y), "Normalise inside"),
+        (lambda x, y: (x * torch.nan, y), r"\[0, 1\]"),
+        (lambda x, y: (x.byte(), y), "Divide"),
+        (lambda x, y: (x, y + 4), "classes 0 to 3"),
+        (lambda x, y: (x, y[:3]), "8 integer labels"),
+        (lambda x, y: (x[:0], y[:0]), "at least one"),
+        (lambda x, y: (x[:, :1], y), "cannot take images"),
+    ],
+)
+def test_a_bad_batch_is_refused_and_changes_nothing(spoil, cause):
+    model = tiny_resnet()
+    step = fat.make_step(model, sgd(model))
+    step(*batch())
+    before = copy.deepcopy(model.state_dict())
+    with pytest.raises(fat.InputError, match=cause):
+        step(*spoil(*batch()))
+    assert_same_state(model.state_dict(), before)
+
+
+def test_a_bad_setup_is_refused():
+    model = tiny_resnet()
+    with pytest.raises(fat.InputError, match="not the model's"):
+        fat.make_step(model, sgd(tiny_resnet()))
+    with pytest.raises(fat.InputError, match="no larger than the others"):
+        fat.make_step(model, sgd(model), smoothing=0.75)(*batch())
+    with pytest.raises(fat.InputError, match="float32"):
+        fat.make_step(model.half(), sgd(model))

@@ -1,0 +1,71 @@
+"""Broken kernels are caught: by the proof at first use, and by the build check."""
+
+import itertools
+
+import pytest
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from fastcore_at.kernels import launch
+from fastcore_at.kernels.fallback import FastPathError
+from fastcore_at.kernels.operator import Operator
+from tests.support.builds import check_build
+
+numbers = itertools.count()
+
+
+@triton.jit
+def doubling_kernel(x, out, size, BLOCK: tl.constexpr):
+    at = tl.arange(0, BLOCK)
+    values = tl.load(x + at, at < size, 0.0)
+    tl.store(out + at, 2 * values + 0 * tl.sum(values), at < size)
+
+
+def doubling(fault):
+    def reference(x: Tensor) -> Tensor:
+        return 2 * x
+
+    def on_triton(x):
+        out = torch.zeros_like(x)
+        launch.launch(
+            doubling_kernel,
+            (1,),
+            x,
+            out,
+            len(x) - (fault == "short"),
+            BLOCK=96 if fault == "unbuildable" else 128,
+        )
+        return out + 1e-6 * torch.rand_like(out) if fault == "unsteady" else out
+
+    return Operator(f"doubling_{next(numbers)}", reference=reference, triton=on_triton, fake=torch.empty_like)
+
+
+@pytest.mark.triton
+@pytest.mark.parametrize(
+    "fault, cause", [("short", "errs by"), ("unsteady", "different results"), ("unbuildable", "doubling")]
+)
+def test_a_broken_kernel_is_an_error_when_strict(fault, cause, device):
+    x = torch.rand(100, device=device) + 1
+    assert torch.equal(doubling(None)(x), 2 * x)
+    with pytest.raises(FastPathError, match=cause):
+        doubling(fault)(x)
+
+
+@pytest.mark.triton
+def test_a_broken_kernel_gives_way_and_says_so_once(device, lenient, caplog):
+    broken = doubling("short")
+    for size in (100, 100, 50):
+        x = torch.rand(size, device=device) + 1
+        assert torch.equal(broken(x), 2 * x)
+    assert len(caplog.records) == 1
+    assert "errs by" in caplog.text
+
+
+def test_the_build_check_catches_a_spill():
+    x = torch.empty(2**14, device="meta")
+    with launch.recording() as launches:
+        launch.launch(doubling_kernel, (1,), x, x, 2**14, BLOCK=2**14, num_warps=1)
+    with pytest.raises(AssertionError, match="spills"):
+        check_build(launches[0], 90)

@@ -1,0 +1,66 @@
+import pytest
+import torch
+
+from fastcore_at import InputError
+from fastcore_at.models import build_model
+
+PUBLISHED_SIZES = {
+    "resnet18": 11_173_962,
+    "preactresnet18": 11_172_170,
+    "wrn-34-10": 46_160_474,
+    "wrn-28-10": 36_479_194,
+    "resnet50": 23_520_842,
+}
+
+
+@pytest.mark.parametrize("name", PUBLISHED_SIZES)
+def test_parameter_counts_are_the_published_ones(name):
+    with torch.device("meta"):
+        assert (
+            sum(parameter.numel() for parameter in build_model(name, 10).parameters())
+            == PUBLISHED_SIZES[name]
+        )
+
+
+@pytest.mark.parametrize(
+    "name, key",
+    [
+        ("resnet18", "layer2.0.shortcut.1.running_mean"),
+        ("preactresnet18", "layer4.0.shortcut.0.weight"),
+        ("wrn-16-1", "block2.layer.0.convShortcut.weight"),
+    ],
+)
+def test_keys_are_the_published_ones(name, key):
+    with torch.device("meta"):
+        assert key in build_model(name, 10).state_dict()
+
+
+@pytest.mark.parametrize("name", ["resnet8", *PUBLISHED_SIZES, "timm:resnet10t"])
+@pytest.mark.parametrize("shape", [(1, 8, 8), (5, 37, 21)])
+def test_any_shape_and_class_count(name, shape):
+    with torch.device("meta"):
+        assert build_model(name, 7, shape[0])(torch.empty(2, *shape)).shape == (2, 7)
+
+
+@pytest.mark.parametrize(
+    "name", ["torchvision:resnet18", "torchvision:googlenet", "tests.support.tiny:tiny_resnet"]
+)
+def test_outside_models_return_logits(name):
+    assert build_model(name, 7)(torch.rand(2, 3, 32, 32)).shape == (2, 7)
+
+
+@pytest.mark.parametrize(
+    "name, cause",
+    [
+        ("resnet19", "Unknown model"),
+        ("wrn-32-10", "6n"),
+        ("torchvision:nope", "no classifier"),
+        ("timm:nope", "no model"),
+        ("nowhere:make", "Cannot import"),
+        ("builtins:dict", "must return an nn.Module"),
+        ("builtins:len", "failed"),
+    ],
+)
+def test_bad_names_are_refused(name, cause):
+    with pytest.raises(InputError, match=cause):
+        build_model(name, 10)

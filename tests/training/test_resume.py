@@ -1,0 +1,192 @@
+"""A run that stops, for any reason, goes on to the same bits."""
+
+import os
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pytest
+
+import fastcore_at as fat
+from fastcore_at.methods import METHODS
+from fastcore_at.models.checkpoint import read_tensors
+from fastcore_at.training import folder, state
+from tests.support.tiny import assert_same_state, gentle, stripes
+
+ROOT = Path(__file__).parents[2]
+DROPOUT = "tests.support.tiny:with_dropout"
+
+
+def assert_same_run(first, second):
+    for name in ("best", "last"):
+        assert first.tensors_path(name).read_bytes() == second.tensors_path(name).read_bytes()
+    assert_same_state(*(read_tensors(run.tensors_path("resume"))[0] for run in (first, second)))
+    untimed = [
+        [{k: v for k, v in row.items() if "seconds" not in k} for row in run.history]
+        for run in (first, second)
+    ]
+    assert untimed[0] == untimed[1]
+
+
+class Crash(BaseException):
+    pass
+
+
+@pytest.mark.parametrize("method, precision", [*((name, "auto") for name in METHODS), ("law", "fp16")])
+def test_a_crash_before_every_third_save_changes_nothing(method, precision, train, monkeypatch):
+    settings = {
+        "method": method,
+        "precision": precision,
+        "model": DROPOUT,
+        "schedule": "cyclic",
+        "validations": 2,
+    }
+    settings |= gentle(method)
+    unbroken, save, saves, crashes = train(out="unbroken", **settings), state.State.save, [], 0
+
+    def flaky_save(self, path):
+        saves.append(path)
+        if len(saves) % 3 == 0:
+            raise Crash
+        save(self, path)
+
+    monkeypatch.setattr(state.State, "save", flaky_save)
+    monkeypatch.setattr("fastcore_at.training.loop.Loop._save_if_due", saving_once_a_step())
+    for _ in range(20):
+        try:
+            broken = train(**settings)
+            break
+        except Crash:
+            crashes += 1
+    assert crashes >= 5
+    assert_same_run(broken, unbroken)
+
+
+def saving_once_a_step():
+    def save(loop):
+        if getattr(loop, "saved_step", None) != loop._engine.steps:
+            loop.saved_step = loop._engine.steps
+            loop._save()
+
+    return save
+
+
+def test_a_captured_run_equals_an_uncaptured_one(train, graphs):
+    assert_same_run(train(model=DROPOUT), train(model=DROPOUT, out="eager", capture=False))
+    assert graphs.recorded == 2
+
+
+def started(*options):
+    command = [sys.executable, "-m", "fastcore_at", "train", "--ffcv", "stripes.beton", "--device", "cpu"]
+    command += ["--model", "resnet8", "--epochs", "12", "--batch-size", "16", *options]
+    return subprocess.Popen(
+        command, stderr=subprocess.PIPE, text=True, env=os.environ | {"PYTHONPATH": str(ROOT)}
+    )
+
+
+def wait_for_epochs(count, process):
+    run, deadline = folder.Run(Path("run")), time.monotonic() + 200
+    while not (run.metrics_path.exists() and len(run.history) >= count):
+        assert process.poll() is None and time.monotonic() < deadline
+        time.sleep(0.005)
+
+
+def test_a_run_killed_outright_and_then_terminated_equals_an_unbroken_one(workdir):
+    killed = started("--out", "run", "--set", "save_every=0")
+    wait_for_epochs(2, killed)
+    killed.kill()
+    assert killed.wait() == -signal.SIGKILL
+
+    terminated = started("--out", "run")
+    wait_for_epochs(5, terminated)
+    terminated.terminate()
+    messages = terminated.communicate()[1]
+    assert terminated.returncode == -signal.SIGTERM
+    assert (
+        "resuming run at step" in messages and "Stopped and saved" in messages and "Traceback" not in messages
+    )
+
+    for process in [started("--out", "run"), started("--out", "unbroken")]:
+        assert process.wait() == 0, process.stderr.read()
+    assert_same_run(folder.Run(Path("run")), folder.Run(Path("unbroken")))
+    assert not list(Path("run").glob("*.partial"))
+
+
+def files(run):
+    return {path.name: (path.read_bytes(), path.stat().st_mtime_ns) for path in run.path.glob("[!.]*")}
+
+
+def test_a_finished_run_is_left_alone_wherever_its_data_has_moved(train, capsys):
+    run = train()
+    Path("stripes.beton").rename("cifar10.beton")
+    for _ in ("with its resume state", "without"):
+        before = files(run)
+        train(data="cifar10.beton", device="cpu")
+        assert files(run) == before
+        assert "already finished" in capsys.readouterr().err
+        run.tensors_path("resume").unlink(missing_ok=True)
+
+
+@pytest.mark.parametrize(
+    "change, named",
+    [
+        ({"lr": 0.05, "eps": "4/255"}, r"lr \(0.1 there, 0.05 now\); eps"),
+        ({"method": "pgd"}, "method"),
+        ({"data": stripes(seed=1)}, "the content of data"),
+        ({"val_data": stripes(20, seed=1)}, "the content of val_data"),
+    ],
+)
+def test_other_settings_are_refused_by_name(change, named, train):
+    before = files(run := train())
+    with pytest.raises(fat.InputError, match=named):
+        train(**change)
+    assert files(run) == before
+
+
+METHOD_SOURCE = """
+from fastcore_at.methods import Method, Outcome
+
+def weight():
+    return {}
+
+class Mine(Method):
+    def loss(self, network, batch):
+        logits = network(batch.x).logits
+        return Outcome(weight() * self.cross_entropy(logits, batch.y), logits)
+"""
+
+
+def test_a_custom_methods_source_is_a_setting(train, monkeypatch):
+    monkeypatch.syspath_prepend(Path.cwd())
+
+    def train_with(weight):
+        Path("my_method.py").write_text(METHOD_SOURCE.format(weight))
+        sys.modules.pop("my_method", None)
+        train(method="my_method:Mine")
+
+    train_with("1")
+    train_with("1")
+    with pytest.raises(fat.InputError, match="the content of method"):
+        train_with("0.25")
+
+
+def test_two_runs_cannot_share_a_folder(train):
+    with folder.locked(folder.Run(Path("run"))), pytest.raises(fat.InputError, match="Another process"):
+        train()
+
+
+def test_somebody_elses_files_are_not_overwritten(train):
+    Path("config.toml").write_text("epochs = 1\n")
+    with pytest.raises(fat.InputError, match="would overwrite its config"):
+        train(out=".")
+
+
+def test_the_stored_config_repeats_the_run(train):
+    first = train(method="fgsm-rs", eps="4/255", seed=3, mean="0.5", std="0.2", schedule="onecycle")
+    assert_same_run(fat.train(config=first.config_path, out="again"), first)
+    assert (
+        train(seed=4, out="other").tensors_path("last").read_bytes()
+        != first.tensors_path("last").read_bytes()
+    )

@@ -1,0 +1,205 @@
+import json
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from torch.utils.data import TensorDataset
+
+import fastcore_at as fat
+from fastcore_at.loaders import ImageSet, pack
+from fastcore_at.loaders.resident import Augmentation, ResidentFeed, batch_sizes
+from fastcore_at.methods import METHODS, Outcome
+from fastcore_at.methods.pgd import FgsmRs
+from fastcore_at.models.checkpoint import read_tensors, write_tensors
+from fastcore_at.training import validation
+from fastcore_at.training.assessment import assess
+from fastcore_at.training.loop import Diverged
+from fastcore_at.training.splits import as_tensors
+from tests.support.tiny import assert_same_state, gentle, stripes, tiny_resnet
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("method", METHODS)
+def test_every_method_learns_a_robust_model(method, device, train):
+    run = train(
+        method=method,
+        model="tests.support.tiny:tiny_resnet",
+        epochs=20,
+        schedule="cyclic",
+        lr=0.1,
+        eps="2/255",
+        device=device,
+        **gentle(method),
+    )
+    x, y = as_tensors(stripes(80, seed=1))
+    assert fat.evaluate(fat.load(run, model=tiny_resnet()), x, y).accuracy["pgd-10"] > 60
+
+
+def test_an_epoch_sees_each_sample_once_with_its_own_label():
+    data = stripes(44)
+    feed, orders = ResidentFeed(data, Augmentation(), torch.device("cpu")), []
+    for epoch in range(2):
+        feed.shuffle(0, epoch)
+        drawn = [feed.draw(size, fat.kernels.make_key(0), 0) for size in batch_sizes(44, 16)]
+        x, y, index = map(torch.cat, zip(*drawn, strict=True))
+        assert sorted(index.tolist()) == list(range(44))
+        assert all(torch.equal(a, b[index]) for a, b in zip((x, y), as_tensors(data), strict=True))
+        orders.append(index)
+    assert not torch.equal(*orders)
+    assert [batch_sizes(n, 16) for n in (5, 32, 35, 36)] == [[5], [16, 16], [16, 16], [16, 16, 4]]
+
+
+def test_your_own_module_and_dataset(train):
+    model, generator = tiny_resnet().eval(), torch.get_rng_state()
+    run = train(
+        model=model,
+        data=TensorDataset(*as_tensors(stripes())),
+        mean=0.5,
+        std=0.25,
+        out=None,
+        features="layer2",
+    )
+    assert run.path == Path("runs/law-in-memory-0")
+    assert torch.equal(torch.get_rng_state(), generator)
+    assert not model.training and all(parameter.is_contiguous() for parameter in model.parameters())
+    assert_same_state(model.state_dict(), read_tensors(run.tensors_path("last"))[0])
+    x = torch.rand(2, 3, 8, 8)
+    torch.testing.assert_close(fat.load(run, "last", model=tiny_resnet())(x), model((x - 0.5) / 0.25))
+    with pytest.raises(fat.InputError, match="your own module"):
+        fat.load(run)
+    with pytest.raises(fat.InputError, match="does not fit"):
+        fat.load(run, model="resnet8")
+
+
+def test_a_checkpoint_imports_only_your_own_unchanged_code(train, monkeypatch):
+    monkeypatch.syspath_prepend(Path.cwd())
+    Path("my_model.py").write_text("from tests.support.tiny import tiny_resnet as make\n")
+    run = train(model="my_model:make")
+    assert not fat.load(run).training
+    sys.modules.pop("my_model")
+    Path("my_model.py").write_text("raise SystemExit('imported')\n")
+    with pytest.raises(fat.InputError, match="--model my_model:make"):
+        fat.load(run)
+    tensors, facts = read_tensors(run.tensors_path("best"))
+    write_tensors(run.tensors_path("best"), tensors, facts | {"model": "builtins:print"})
+    with pytest.raises(fat.InputError, match="--model builtins:print"):
+        fat.load(run)
+
+
+def test_unreadable_checkpoints_are_named(train):
+    run = train()
+    best = run.tensors_path("best")
+    write_tensors(Path("future"), {}, {"format_version": 2})
+    Path("cut").write_bytes(best.read_bytes()[:-9])
+    for source, cause in [
+        ("future", "format version 2"),
+        ("cut", "cut short"),
+        ("run/resume.safetensors", "not a model"),
+    ]:
+        with pytest.raises(fat.InputError, match=cause):
+            fat.load(source)
+
+
+def scripted(monkeypatch, *scores):
+    """Validation returns these (clean, fgsm, pgd-10) in turn."""
+    remaining = iter(scores)
+    names = "clean", "fgsm", "pgd-10"
+    monkeypatch.setattr(
+        validation.Validator, "score", lambda *_: dict(zip(names, next(remaining), strict=True))
+    )
+
+
+def test_a_collapse_is_announced_and_the_best_checkpoint_stays(train, monkeypatch, capsys):
+    scripted(monkeypatch, (60, 40, 35), (70, 48, 42), (85, 95, 1))
+    run = train(method="fgsm-rs", epochs=3, validations=3)
+    assert [row["collapsed"] for row in run.history] == [False, False, True]
+    assert "Catastrophic overfitting by epoch 3" in capsys.readouterr().err
+    assert (run.best.epoch, run.last.epoch, run.last.validation["pgd-10"]) == (2, 3, 1)
+
+
+@pytest.mark.parametrize("average, best", [((50, 0, 45), "average"), ((10, 0, 10), "live")])
+@pytest.mark.parametrize("decay, last", [(0.999, "live"), (0.8, "average")])
+def test_best_weighs_both_and_last_is_the_average_once_warm(average, best, decay, last, train, monkeypatch):
+    scripted(monkeypatch, (60, 45, 40), average)
+    run = train(averaging="se-ema", ema_decay=decay, validations=1)
+    assert (run.best.weights, run.last.weights) == (best, last)
+    resume = read_tensors(run.tensors_path("resume"))[0]
+    for name, kind in (("best", best), ("last", last)):
+        source = "engine.average." if kind == "average" else "model."
+        assert torch.equal(fat.load(run, name).bn1.running_var, resume[f"{source}bn1.running_var"])
+
+
+@dataclass(frozen=True, kw_only=True)
+class Exploding(FgsmRs):
+    def loss(self, network, batch):
+        outcome = super().loss(network, batch)
+        return Outcome(outcome.loss * torch.where(batch.noise.key[1] < 8, 1, torch.nan), outcome.logits)
+
+
+def test_non_finite_weights_stop_the_run_and_replace_nothing(train):
+    with pytest.raises(Diverged, match="non-finite"):
+        train(method=Exploding, validations=2, save_every=0)
+    for name in ("best", "last", "resume"):
+        assert all(
+            tensor.isfinite().all() for tensor in read_tensors(Path(f"run/{name}.safetensors"))[0].values()
+        )
+
+
+def test_skewed_classes_are_judged_by_balanced_accuracy(train):
+    data = stripes(400)
+    skewed = data.take(np.flatnonzero((data.labels == 0) | (np.arange(400) < 40)))
+    assert train(data=skewed, epochs=1).best.validation["balanced"]
+    assert not train(out="even", epochs=1).best.validation["balanced"]
+
+
+def test_every_score_names_its_split(train, caplog):
+    train_set, test_set = stripes(), stripes(24, seed=1)
+    np.savez(
+        "both.npz",
+        x_train=train_set.images,
+        y_train=train_set.labels,
+        x_test=test_set.images,
+        y_test=test_set.labels,
+    )
+    pack(test_set, Path("other.beton"))
+
+    def scored(run, **options):
+        report = assess(run, "clean", **options)
+        return report["split"], report["samples"], report["split_chose_checkpoint"]
+
+    alone = train()
+    assert scored(alone) == ("hold-out", 9, True)
+    assert scored(alone, checkpoint="last", samples=5) == ("hold-out", 5, False)
+    assert scored(alone, data="other.beton") == ("test", 24, False)
+    assert scored(alone, data="stripes.beton") == ("train", 96, False)
+    assert "trained on" in caplog.text
+    both = train(data="both.npz", out="both")
+    assert (both.best.validation["split"], scored(both)) == ("hold-out", ("test", 24, False))
+    assert scored(train(test_data="other.beton", out="tested")) == ("test", 24, False)
+    assert scored(train(val_data="other.beton", out="validated")) == ("validation", 24, True)
+    assert scored(train(data="both.npz", select_on="test", out="papers")) == ("test", 24, True)
+    with pytest.raises(fat.InputError, match="training images themselves"):
+        train(val_data="stripes.beton", out="leaky")
+
+
+def test_the_hold_out_is_never_trained_on(train, monkeypatch):
+    seen = {}
+    monkeypatch.setattr(validation, "as_tensors", lambda data: as_tensors(seen.setdefault("held", data)))
+    monkeypatch.setattr(
+        "fastcore_at.training.run.ResidentFeed",
+        lambda data, *rest: ResidentFeed(seen.setdefault("train", data), *rest),
+    )
+    train(val_samples=9)
+    held, trained = ({image.tobytes() for image in seen[key].images} for key in ("held", "train"))
+    assert (len(held), len(trained), len(held & trained)) == (9, 87, 0)
+
+
+@pytest.mark.parametrize("shape, dtype", [((9, 13, 1), np.uint8), ((6, 6, 5), np.float32)])
+def test_any_shape_and_type_of_image(shape, dtype, train):
+    images = np.random.default_rng(0).random((40, *shape)) * (255 if dtype == np.uint8 else 1)
+    run = train(data=ImageSet(images.astype(dtype), np.arange(40) % 2), norm="l2", epochs=1)
+    assert fat.load(run)(torch.rand(3, shape[2], *shape[:2])).shape == (3, 2)
+    assert json.loads(run.metrics_path.read_text())["format_version"] == run.config["format_version"] == 1
