@@ -49,8 +49,10 @@ _FIRST_UNREAD = {
     aten.new_zeros,
 }
 
-# Each registered method, and these variants: (method, its options, FP8 attacks).
-VARIANTS: dict[str, tuple[str, dict[str, Any], bool]] = {
+Case = tuple[str, dict[str, Any], bool]
+"""A method, its options, and whether its attacks run in FP8."""
+
+VARIANTS: dict[str, Case] = {
     "pgd-eval": ("pgd", {"attack_mode": "eval"}, False),
     "pgd-eval-fp8": ("pgd", {"attack_mode": "eval"}, True),
 }
@@ -149,7 +151,7 @@ def count_step(
 ) -> Ledger:
     device = torch.device("meta")
     with device:
-        model = build_model(model_name, classes).to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+        model = build_model(model_name, classes).to(memory_format=torch.channels_last)
         x = torch.empty(batch_size, 3, size, size, memory_format=torch.channels_last)
         y = torch.empty(batch_size, dtype=torch.int64)
     state = method.create_state(Task(batch_size, tuple(x.shape[1:]), device, x.dtype))
@@ -179,7 +181,8 @@ def _print(title: str, rows: dict[str, dict[str, Any]]) -> None:
 
 
 def main(argv: list[str]) -> dict[str, Any]:
-    cases = {name: (name, {}, False) for name in METHODS} | VARIANTS
+    cases: dict[str, Case] = {name: (name, {}, False) for name in METHODS}
+    cases |= VARIANTS
     parser = argparse.ArgumentParser(prog="python -m benchmarks ledger", description=__doc__)
     parser.add_argument("--methods", default=",".join(cases), help="comma-separated; default: all")
     parser.add_argument("--model", default="resnet18")

@@ -178,4 +178,4 @@ def _accepts(gradient: Tensor, height: int, width: int, *finishing: Any) -> bool
 finish_gradient: Operator[..., tuple[Tensor, Tensor]] = Operator(
     "finish_gradient", reference=_reference, triton=_triton, fake=_fake, accepts=_accepts
 )
-"""gate(gradient + addend), and its sums against `x` and `other`. An (N, C) gradient is of a global average."""
+"""gate(gradient + addend), and its sums against `x` and `other`. An (N, C) gradient is a pool's."""

@@ -62,7 +62,7 @@ def _triton(x: Tensor, weight: Tensor, bias: Tensor | None, dtype: torch.dtype) 
     features, logits = _fake(x, weight, bias, dtype)
     sizes = (x.shape[1] * x.shape[2], len(weight), x.shape[-1] // OCTET)
     grid = (len(x), triton.cdiv(len(weight), 16))
-    launch(_head_kernel, grid, x, weight, bias, features, logits, *sizes, ROWS=16, CHANNELS=512, num_warps=8)
+    launch(_head_kernel, grid, x, weight, bias, features, logits, *sizes, ROWS=16, CHANNELS=256, num_warps=8)
     return features, logits
 
 

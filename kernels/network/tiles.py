@@ -11,7 +11,7 @@ from fastcore_at.kernels.launch import launch
 
 # Kernels get channels / 8 and multiply it back. That proves alignment without a build for each count.
 OCTET = 8
-TILE_PIXELS = 128
+TILE_PIXELS = 64
 # Offsets are 32-bit. The margin covers the lanes of a last tile that hang over the end.
 MOST_ELEMENTS = 2**31 - 2**24
 

@@ -15,6 +15,11 @@ from fastcore_at.kernels.network.tiles import OCTET
 _H100_PROCESSORS = 132
 
 
+def generation(device: torch.device) -> int:
+    """The major compute capability. Rehearsals and the interpreter stand in for an H100."""
+    return torch.cuda.get_device_capability(device)[0] if device.type == "cuda" else 9
+
+
 @dataclass(frozen=True)
 class Tiling:
     descriptors: bool
@@ -46,7 +51,7 @@ class Product:
     input_size: tuple[int, int]
     groups: int
     light: bool
-    """The epilogue reads no other tile, and so leaves room for 128 accumulators a thread."""
+    """The epilogue reads no other tile, and so leaves room for 128 accumulators a thread on sm_90."""
 
     @property
     def channels(self) -> int:
@@ -89,19 +94,19 @@ class Product:
         elif self.groups * self.phases * self.pixels * self.channels < 0.9 * _H100_PROCESSORS * 128 * 128:
             described, pointed = [Tiling(True, 128, 64, depth, 4, 4)], [Tiling(False, 64, 128, depth, 4, 4)]
         else:
-            described = [Tiling(True, 128, 128, depth, 4 if self.light else 8, 3), narrow]
+            warps = 4 if self.light and generation(device) == 9 else 8
+            described = [Tiling(True, 128, 128, depth, warps, 3), narrow]
             pointed = [Tiling(False, 128, 128, depth, 8, 3), Tiling(False, 64, 128, depth, 4, 4)]
         return [*filter(self._describable, described), *pointed][:3]
 
     def _describable(self, tiling: Tiling) -> bool:
         """Whether each tile is whole rows or whole images, on a GPU that has the copy engine."""
-        device, (height, width) = self.source.device, self.grid
-        if device.type == "cuda" and torch.cuda.get_device_capability(device) < (9, 0):
-            return False
+        height, width = self.grid
         area = height * width
         whole = tiling.pixels % width == 0 and (tiling.pixels % area == 0 or area % tiling.pixels == 0)
         return (
             whole
+            and generation(self.source.device) >= 9
             and self.weight.shape[1] == 3
             and self.source.shape[-1] % tiling.depth == 0
             and (self.backward or all(size % self.stride == 0 for size in self.input_size))

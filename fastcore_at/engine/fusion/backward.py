@@ -111,8 +111,8 @@ class Backward:
     def _normalize(self, stage: Normalize, gradient: Tensor, sums: Tensor | None) -> None:
         summed = self._run.summed_terms(stage, self._deposits is not None)
         if self._deposits is not None and sums is not None:
-            for row, term in enumerate(summed, 1):
-                gamma, beta = self._run.parameters[term.norm]
+            for row, layer in enumerate(filter(None, (term.norm for term in summed)), 1):
+                gamma, beta = self._run.parameters[layer]
                 self._deposits.add(gamma, *sums[:, row])
                 self._deposits.add(beta, *sums[:, 0])
         if self._is_pair(stage):

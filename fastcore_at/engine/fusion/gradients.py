@@ -1,7 +1,7 @@
 """Brings the fused layers' parameter gradients back to autograd, all at once.
 
 Regions do not take the parameters as inputs. They take one empty *token* that stands for them all, and leave
-their gradients in its `Deposits`. Autograd reaches the token after the last region of every pass that used it.
+their gradients in its `Deposits`. Autograd reaches it after the last region of every pass that used it.
 There the second stream is joined, and the deposits are cast and summed in a few launches.
 """
 

@@ -60,7 +60,7 @@ def is_identity(node: fx.Node, traced: Trace) -> bool:
     if not (node.args and isinstance(node.args[0], fx.Node)):
         return False
     if callee in _DROPOUTS:
-        return not module.training or module.p == 0
+        return bool(not module.training or module.p == 0)
     if callee in (F.dropout, F.dropout2d):
         return _argument(node, 2, "training", True) is False or _argument(node, 1, "p") == 0
     return callee is nn.Identity
@@ -84,7 +84,7 @@ def is_samplewise(node: fx.Node, traced: Trace) -> bool:
     if callee == "size":
         return node.args[1:] == (0,) and all(user.target in ("view", "reshape") for user in node.users)
     if callee in ("view", "reshape"):
-        return len(node.args) == 3 and getattr(node.args[1], "target", None) == "size" and node.args[2] == -1
+        return node.args[2:] == (-1,) and getattr(node.args[1], "target", None) == "size"
     return callee in _SAMPLEWISE
 
 

@@ -26,7 +26,7 @@ class Snapshot:
         self._identified: list[object] = []
         self.key = tuple(map(self._of_module, model.modules()))
 
-    def _of_module(self, module: nn.Module) -> Hashable:
+    def _of_module(self, module: nn.Module) -> tuple[object, ...]:
         attributes = [item for item in vars(module).items() if item[0] not in _BOOKKEEPING]
         state = tuple(
             (name, self._of_tensors(value) if name in ("_parameters", "_buffers") else self._of(value, 0))

@@ -1,8 +1,10 @@
 """Traces a model with torch.fx, and refuses where the graph would not mean what the model means."""
 
+import builtins
 import contextlib
 import operator
 import random
+import sys
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -73,6 +75,26 @@ class _NothingComputed(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         raise UntraceableError(f"it computes a tensor that does not depend on its input ({func})")
+
+
+@contextlib.contextmanager
+def _no_type_tests() -> Iterator[None]:
+    """A proxy is neither a tensor nor a tuple, so a model that asks would silently take the wrong branch."""
+    original = builtins.isinstance
+
+    def guarded(value: Any, kinds: Any) -> bool:
+        if type(value) in (_Proxy, _Attribute):
+            caller = sys._getframe(1)
+            package = caller.f_globals.get("__name__", "").partition(".")[0]
+            if caller.f_code.co_name == "is_tensor" or package not in ("torch", *sys.stdlib_module_names):
+                raise UntraceableError("it tests the type of a traced value")
+        return original(value, kinds)
+
+    builtins.isinstance = guarded
+    try:
+        yield
+    finally:
+        builtins.isinstance = original
 
 
 def _ambient_state() -> tuple[object, ...]:
@@ -167,7 +189,7 @@ def trace(model: nn.Module, watched: nn.Module | None = None) -> Trace:
     while True:
         root, tracer = Root(model), _Tracer(opaque, watched)
         try:
-            with _without_side_effects(model), _NothingComputed():
+            with _without_side_effects(model), _NothingComputed(), _no_type_tests():
                 graph = tracer.trace(root)
         except Exception as error:
             reason = str(error).strip().partition("\n")[0] or type(error).__name__

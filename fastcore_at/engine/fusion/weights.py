@@ -62,11 +62,10 @@ class Weights:
             deposits.overlap.join()
 
     def _cast(self, filters: list[Filter]) -> None:
-        tables = [self.tables[f.folded][0] for f in filters if f.folded is not None]
+        factors = [self.tables[f.folded][0, SCALE] for f in filters if f.folded is not None]
         sources = [channels_last(f.conv.weight) for f in filters]
-        factors, depths = [table[SCALE] for table in tables], [f.depth for f in filters]
-        weights = prepare_weights(sources, factors, depths, self._dtype, False)
-        biases = [table[SHIFT] for table in tables] or [f.conv.bias for f in filters]
+        weights = prepare_weights(sources, factors, [f.depth for f in filters], self._dtype, False)
+        biases = [f.conv.bias if f.folded is None else self.tables[f.folded][0, SHIFT] for f in filters]
         for key, weight, bias in zip(filters, weights, biases, strict=True):
             self.filters[key] = Prepared((weight, None), (weight, None), bias)
 

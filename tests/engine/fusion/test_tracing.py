@@ -102,6 +102,8 @@ UNTRACEABLE = {
     "list": (lambda net, x: net.seen.append(1) or x * len(net.seen), "changes its own attributes"),
     "Python's random": (lambda net, x: x * random.random(), "random numbers"),
     "torch's random": (lambda net, x: x * torch.rand(()), "does not depend on its input"),
+    "isinstance": (lambda net, x: net.norm(x) if isinstance(x, torch.Tensor) else x[0], "tests the type"),
+    "is_tensor": (lambda net, x: net.norm(x) if torch.is_tensor(x) else x[0], "tests the type"),
     "no_grad": (without_gradients, "gradients on or off"),
 }
 

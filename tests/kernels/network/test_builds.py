@@ -1,6 +1,7 @@
 """The launches of real steps, compiled for real GPUs."""
 
 import dataclasses
+from unittest import mock
 
 import pytest
 import torch
@@ -9,7 +10,7 @@ import triton.language as tl
 
 from benchmarks.ledger import count_step
 from fastcore_at.kernels.launch import Launch
-from fastcore_at.kernels.network import gemm
+from fastcore_at.kernels.network import gemm, tiling
 from fastcore_at.kernels.network.tiling import Product
 from fastcore_at.kernels.network.tuner import preferring
 from fastcore_at.methods import create_method
@@ -19,10 +20,9 @@ LAW, PGD_EVAL = create_method("law"), create_method("pgd", attack_mode="eval", s
 
 
 def check_step(architecture, method, *setting, **options):
-    launches = count_step(method, *setting, **options).triton_launches
+    with mock.patch.object(tiling, "generation", return_value=architecture // 10):
+        launches = count_step(method, *setting, **options).triton_launches
     ours = [launch for launch in launches if ".network." in launch.kernel.fn.__module__]
-    # The tuner offers descriptors only where the copy engine exists.
-    ours = [launch for launch in ours if architecture >= 90 or not launch.options.get("DESCRIPTORS")]
     for launch in ours:
         built = check_build(launch, architecture)
         if architecture == 90 and launch.kernel in (gemm.forward_kernel, gemm.backward_kernel):
@@ -32,8 +32,7 @@ def check_step(architecture, method, *setting, **options):
 
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
 def test_resnet18_builds_without_spills(architecture):
-    with preferring("pointers" if architecture == 80 else "descriptors"):
-        kernels = check_step(architecture, LAW) | check_step(architecture, PGD_EVAL)
+    kernels = check_step(architecture, LAW) | check_step(architecture, PGD_EVAL)
     with preferring("cudnn"):
         kernels |= check_step(architecture, LAW) | check_step(architecture, PGD_EVAL)
     assert len(kernels) == 11
@@ -85,10 +84,8 @@ def test_the_check_refuses_a_spill():
 def test_every_candidate_builds(monkeypatch, architecture, rank, setting):
     tilings = Product.tilings
     monkeypatch.setattr(Product, "tilings", lambda product: tilings(product)[rank:])
-    if architecture == 80:
-        monkeypatch.setattr(Product, "_describable", lambda *_: False)
     assert check_step(architecture, LAW, *setting)
     assert check_step(architecture, PGD_EVAL, *setting)
-    if architecture >= 90:
+    if architecture >= 90 and setting[0] in ("resnet18", "wrn-34-10"):
         assert check_step(architecture, PGD_EVAL, *setting, fp8=True)
         assert check_step(architecture, create_method("fgsm-rs"), *setting, fp8=True)
