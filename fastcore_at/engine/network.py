@@ -51,7 +51,8 @@ class ModelNetwork:
         """
         outer, self._weights = self._weights, Weights(self._dtype)
         try:
-            yield
+            with _keeping_autocast_cache():
+                yield
         finally:
             self._weights.join()
             self._one = None
@@ -90,12 +91,13 @@ class ModelNetwork:
 
     def _run(self, batches: Sequence[Tensor], attack: bool) -> list[Output]:
         device, weights = batches[0].device, self._weights or Weights(self._dtype)
-        # Autocast's cache of cast weights would go stale inside a graph.
+        # So the CPU's plain model casts once a step. A cast made without a gradient must not be kept.
+        caches = device.type == "cpu" and self._weights is not None and torch.is_grad_enabled()
         with torch.autocast(
             "cuda" if device.type == "cuda" else "cpu",
             self._dtype,
             enabled=self._dtype.itemsize < 4,
-            cache_enabled=False,
+            cache_enabled=caches,
         ):
             if program := self._program(batches[0]):
                 purpose = Purpose(self._dtype, attack, attack and self._has_fp8(device), wide_head=True)
@@ -130,6 +132,18 @@ class ModelNetwork:
                             module.register_forward_pre_hook(lambda _, args: seen.append(args[0]))
                         )
             return self._model(images), seen[-1] if seen else None
+
+
+@contextlib.contextmanager
+def _keeping_autocast_cache() -> Iterator[None]:
+    """Autocast's cast weights last for the block and no longer, whatever the caller has entered."""
+    torch.clear_autocast_cache()
+    torch.autocast_increment_nesting()
+    try:
+        yield
+    finally:
+        torch.autocast_decrement_nesting()
+        torch.clear_autocast_cache()
 
 
 @contextlib.contextmanager

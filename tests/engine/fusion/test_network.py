@@ -152,6 +152,20 @@ def test_weights_are_prepared_afresh_after_a_step(fuse, dtype):
     assert_same([outside[0]], [outside[1]], 1e-6)
 
 
+def test_the_plain_model_casts_each_weight_once_a_step_and_keeps_its_gradient():
+    model, x = build_model("resnet8", 5), images().float()
+    network, weight = ModelNetwork(model, torch.bfloat16, fuse=False), model.conv1.weight
+    with network.step():
+        with torch.no_grad():
+            network(x)
+        with Calls() as calls:
+            network.gradient(loss_of, x)
+            outputs = network.each(x, x)
+        (gradient,) = torch.autograd.grad(sum(map(loss_of, outputs)), weight)
+    assert sum(args[0] is weight for args in calls.of("_to_copy")) == 1
+    assert_same([gradient], torch.autograd.grad(2 * loss_of(network(x)), weight), 0.01)
+
+
 def test_the_loss_scale_is_taken_out_of_an_attack_gradient():
     model, x = build_model("resnet8", 5).eval(), images().float()
     with forced():
@@ -200,14 +214,22 @@ def test_a_whole_step_on_the_kernels(device, name, form):
 
 
 @pytest.mark.triton
-def test_a_whole_law_step_on_the_kernels_errs_no_more_than_autocast(device):
-    model, x = build_model("resnet8", 5).to(device), images(4, 3, 8, 8).float().to(device)
+@pytest.mark.parametrize(
+    ("name", "dtype"),
+    [
+        ("resnet8", torch.float16),
+        *(pytest.param(name, torch.bfloat16, marks=pytest.mark.gpu) for name in ("resnet18", "wrn-16-2")),
+    ],
+)
+def test_a_whole_law_step_on_the_kernels_errs_like_autocast(device, name, dtype):
+    shape = (4, 3, 8, 8) if device.type == "cpu" else (128, 3, 32, 32)
+    model, x = build_model(name, 5).to(device), images(*shape).float().to(device)
     # With no step the adversarial batch is the random start, so that no sign can flip.
     method = create_method("law", step_scale=0)
     exact = method_step(method, copy.deepcopy(model).double(), x.double(), fuse=False)
     errors = []
     for fuse in (True, False):
-        results = method_step(method, copy.deepcopy(model), x, torch.float16, fuse=fuse)
+        results = method_step(method, copy.deepcopy(model), x, dtype, fuse=fuse)
         errors.append(torch.cat([(a - b).flatten() for a, b in zip(results, exact, strict=True)]).norm())
     assert errors[0] <= 3 * errors[1]
 
