@@ -192,11 +192,11 @@ def _backward_fake(*args: Any) -> Pair:
 
 
 def _backward_product(*args: Any) -> Product:
-    gradient, weight, _, geometry, height, width, addend, _, x, table = args[:10]
+    gradient, weight, weight_scale, geometry, height, width, addend, _, x, table = args[:10]
     # FP8 products need the summed axis last in memory, so those weights come transposed.
     transposed = not weight.is_contiguous()
     stored = weight.transpose(0, 3) if transposed else weight
-    light = addend is None and x is None
+    light = all(operand is None for operand in (weight_scale, addend, x))
     return Product(
         gradient, stored, transposed, True, geometry[0], (height, width), group_count(table), light
     )

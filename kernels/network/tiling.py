@@ -51,7 +51,7 @@ class Product:
     input_size: tuple[int, int]
     groups: int
     light: bool
-    """The epilogue reads no other tile, and so leaves room for 128 accumulators a thread on sm_90."""
+    """The epilogue is small enough to leave room for 128 accumulators a thread on sm_90."""
 
     @property
     def channels(self) -> int:
