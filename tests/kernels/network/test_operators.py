@@ -124,7 +124,7 @@ def test_convolution_with_statistics_for_each_group(make, layer):
 
 
 @pytest.mark.parametrize("layer", [*LAYERS, ("descriptors", 2, 7, 15, 72, 64, 3, 2)], ids=str)
-@pytest.mark.parametrize("epilogue", [(True, "relu", 2), (False, "silu", 1)], ids=str)
+@pytest.mark.parametrize("epilogue", [(True, "relu", 2), (False, "silu", 0), (False, "", 1)], ids=str)
 def test_data_gradient_with_its_epilogue(make, layer, epilogue):
     form, images, height, width, inputs, outputs, size, stride = layer
     gradient = make.whole(images, -(-height // stride), -(-width // stride), outputs)
