@@ -230,17 +230,20 @@ def _forward_on_triton(*args: Any) -> tuple[Tensor, Tensor]:
     parts = min(triton.next_power_of_2(triton.cdiv(pixels, 8 * _BLOCK)), 32)
     gaps, moved = images.new_empty(batch), images.new_empty(batch * parts)
     ratio, weights = _empty_ratio(*args)
-    shared = {"AUTHORS": authors, "PARTS": parts, "BLOCK": _BLOCK}
+    shared = {"AUTHORS": authors, "PARTS": parts}
     launch(
         _distances_kernel,
         (batch * parts,),
         *(*rows, images, reference_images, gaps, moved, classes, width, pixels),
         CLASSES=triton.next_power_of_2(classes),
         WIDTH=triton.next_power_of_2(width),
+        BLOCK=_BLOCK,
         num_warps=_warps(*rows),
         **shared,
     )
-    launch(_ratio_kernel, (1,), gaps, moved, ratio, weights, batch, float(images.numel()), **shared)
+    launch(
+        _ratio_kernel, (1,), gaps, moved, ratio, weights, batch, float(images.numel()), BLOCK=128, **shared
+    )
     return ratio, weights
 
 

@@ -34,7 +34,8 @@ class Operator(Generic[P, R]):
 
     All three functions must give results of the same shapes, types and strides. The reference serves the CPU,
     float64, arguments that `accepts` turns down, and any shape on which the Triton body fails its proof.
-    `packs_bits` and `judged` are those of `prove`.
+    `packs_bits` and `judged` are those of `prove`. `exercised` replaces arguments whose first values, such as
+    a rate of 0, would let a wrong body pass.
     """
 
     def __init__(
@@ -48,11 +49,15 @@ class Operator(Generic[P, R]):
         accepts: Callable[..., bool] = lambda *args: True,
         packs_bits: bool = False,
         judged: Callable[[list[Tensor]], list[Tensor]] = list,
+        exercised: Callable[..., Sequence[Any]] = lambda *args: args,
     ) -> None:
         self.name, self.reference, self.triton, self._accepts = name, reference, triton, accepts
         parameters = list(inspect.signature(reference).parameters)
         self.mutated = [parameters.index(parameter) for parameter in mutates]
         self._packs_bits, self._judged = packs_bits, judged
+        self._exercised = exercised
+        # A generator's stream changes at each draw, and kernels are not specialised on it.
+        self._keyed = [place for place, parameter in enumerate(parameters) if parameter != "stream"]
         self._trusted: dict[Hashable, bool] = {}
         schema = torch.library.infer_schema(reference, mutates_args=mutates, op_name=name)
         _library.define(schema, tags=(torch.Tag.pt2_compliant_tag, torch.Tag.needs_exact_strides))
@@ -86,7 +91,7 @@ class Operator(Generic[P, R]):
             return body(*args)
 
     def _is_trusted(self, device: torch.device, args: tuple[Any, ...]) -> bool:
-        key = tuple(map(describe, args))
+        key = tuple(describe(args[place]) for place in self._keyed)
         if key not in self._trusted:
             # The proof reads results back, which a capture forbids.
             if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
@@ -96,7 +101,7 @@ class Operator(Generic[P, R]):
 
     def _passes_proof(self, args: tuple[Any, ...]) -> bool:
         try:
-            self.prove(self.triton, args)
+            self.prove(self.triton, self._exercised(*args))
         except torch.OutOfMemoryError:
             raise
         except Exception as error:

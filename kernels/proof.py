@@ -17,16 +17,21 @@ REPEATS = 1 if INTERPRETING else 16
 @contextlib.contextmanager
 def full_precision() -> Iterator[None]:
     """Turn TF32 and autocast off, so that fp32 means fp32."""
-    switches = (torch.backends.cuda.matmul, torch.backends.cudnn.conv)  # type: ignore[attr-defined]
-    before = [switch.fp32_precision for switch in switches]
-    try:
-        for switch in switches:
-            switch.fp32_precision = "ieee"
+    with contextlib.ExitStack() as stack:
+        # PyTorch has two sets of TF32 switches. Once the newer is set, reading the older one raises.
+        try:
+            matmul, _ = torch.get_float32_matmul_precision(), torch.backends.cudnn.allow_tf32
+        except RuntimeError:
+            for switch in (torch.backends.cuda.matmul, torch.backends.cudnn.conv):  # type: ignore[attr-defined]
+                stack.callback(setattr, switch, "fp32_precision", switch.fp32_precision)
+                switch.fp32_precision = "ieee"
+        else:
+            stack.enter_context(cudnn_switch("allow_tf32", False))
+            if matmul != "highest":
+                stack.callback(torch.set_float32_matmul_precision, matmul)
+                torch.set_float32_matmul_precision("highest")
         with torch.autocast("cuda", enabled=False), torch.autocast("cpu", enabled=False):
             yield
-    finally:
-        for switch, precision in zip(switches, before, strict=True):
-            switch.fp32_precision = precision
 
 
 @contextlib.contextmanager

@@ -1,5 +1,7 @@
 """SGD and gated weight averaging, in one pass over flat buffers."""
 
+from typing import Any
+
 import torch
 import triton
 import triton.language as tl
@@ -115,11 +117,20 @@ def _on_triton(
     launch(_sgd_kernel, (triton.cdiv(size, _BLOCK),), *tensors, size, NESTEROV=nesterov, BLOCK=_BLOCK)
 
 
+def _exercised(weights: Tensor, *others: Any) -> list[Any]:
+    ramp = torch.arange(weights.numel(), device=weights.device).view_as(weights)
+    rates = torch.linspace(0.3, 0.7, 3, device=weights.device)
+    stand_ins = ramp.sin(), ramp.cos(), rates, rates[:1] + 1, (ramp / 3).sin(), rates[:1] / 2
+    given = (None if real is None else stand_in for real, stand_in in zip(others, stand_ins, strict=False))
+    return [(ramp / 7).cos(), *given, others[-1]]
+
+
 _operator = Operator(
     "sgd_average",
     reference=_reference,
     triton=_on_triton,
     fake=lambda *_: None,
     mutates=("weights", "velocity", "average"),
+    exercised=_exercised,
     accepts=lambda weights, *_: weights.dtype == torch.float32,
 )

@@ -9,17 +9,17 @@ from fastcore_at.kernels.starts import random_start
 class Noise:
     """Each draw takes the next stream of `key`, the device tensor (seed, step)."""
 
-    def __init__(self, key: Tensor) -> None:
+    def __init__(self, key: Tensor, first_stream: int = 0) -> None:
         self.key = key
-        self._streams = 0
+        self._streams = first_stream
 
-    def next_stream(self) -> int:
+    def _next_stream(self) -> int:
         self._streams += 1
         return self._streams - 1
 
     def around(self, x: Tensor, kind: str, scale: float, box: bool = True) -> Tensor:
         """`x` plus "bernoulli", "uniform" or "normal" noise times `scale`, clipped to [0, 1] if `box`."""
-        return random_start(kind, x, scale, self.key, self.next_stream(), box)
+        return random_start(kind, x, scale, self.key, self._next_stream(), box)
 
     def uniform(self, like: Tensor, *shape: int) -> Tensor:
         """Draws from U(0, 1), with the type and device of `like`."""

@@ -36,18 +36,21 @@ class Threat:
                 f"Did you mean {self.eps:g}/255?"
             )
 
-    def start(self, x: Tensor, kind: Start, noise: Noise, scale: float = 1.0) -> Tensor:
+    def start(self, x: Tensor, kind: Start, noise: Noise, scale: float = 1.0, box: bool = True) -> Tensor:
         """A random point at `scale` times eps from `x`."""
         radius = scale * self.eps
         if kind == "zero":
             return x
         if self.norm == "linf":
-            return noise.around(x, kind, radius)
+            return noise.around(x, kind, radius, box)
         if kind != "uniform":
-            return noise.around(x, kind, radius / sample_size(x) ** 0.5)
+            return noise.around(x, kind, radius / sample_size(x) ** 0.5, box)
         direction = noise.around(torch.zeros_like(x), "normal", 1.0, box=False)
-        return l2_step(x, direction, x, radius * noise.uniform(x, len(x)), radius)
+        return l2_step(x, direction, x, radius * noise.uniform(x, len(x)), radius, box)
 
-    def step(self, point: Tensor, gradient: Tensor, x: Tensor, size: float) -> Tensor:
-        """The steepest step of length `size`, brought back into the set."""
-        return (sign_step if self.norm == "linf" else l2_step)(point, gradient, x, size, self.eps)
+    def step(
+        self, point: Tensor, gradient: Tensor, x: Tensor, size: float, project: bool = True, box: bool = True
+    ) -> Tensor:
+        """The steepest step of length `size`, brought back into the ball and into [0, 1]."""
+        radius = self.eps if project else torch.inf
+        return (sign_step if self.norm == "linf" else l2_step)(point, gradient, x, size, radius, box)

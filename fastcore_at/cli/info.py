@@ -1,18 +1,20 @@
 """`fastcore-at methods` and `fastcore-at doctor`."""
 
-import dataclasses
 import json
 import textwrap
 from typing import Annotated, Any
 
-from typer import Exit, Option, echo
+from typer import Argument, Exit, Option, echo
 
 from fastcore_at.options import in_255ths
 
 
-def methods(as_json: Annotated[bool, Option("--json", help="Print a JSON list.")] = False) -> None:
+def methods(
+    name: Annotated[str | None, Argument(help="Only this one, or MODULE:CLASS.")] = None,
+    as_json: Annotated[bool, Option("--json", help="Print a JSON list.")] = False,
+) -> None:
     """List the training methods, with their options and defaults."""
-    from fastcore_at.methods import METHODS
+    from fastcore_at.methods import METHODS, find_method
 
     listed: list[dict[str, Any]] = [
         {
@@ -22,11 +24,12 @@ def methods(as_json: Annotated[bool, Option("--json", help="Print a JSON list.")
             "passes": dict(
                 zip(("forward", "input_gradient", "weight_gradient"), cls().passes(), strict=True)
             ),
-            "options": dataclasses.asdict(cls()),
+            "options": cls().options(),
+            "guesses": cls.guesses,
             "recipe": cls.recipe,
             "presets": cls.presets,
         }
-        for name, cls in METHODS.items()
+        for name, cls in ({name: find_method(name)} if name else METHODS).items()
     ]
     echo(json.dumps(listed) if as_json else "\n\n".join(map(_as_text, listed)))
 
@@ -34,9 +37,27 @@ def methods(as_json: Annotated[bool, Option("--json", help="Print a JSON list.")
 def _as_text(method: dict[str, Any]) -> str:
     passes = ", ".join(f"{count} {kind.replace('_', ' ')}" for kind, count in method["passes"].items())
     options = {**method["options"], "eps": in_255ths(method["options"]["eps"])}
-    assignments = " ".join(f"{key}={str(value).lower()}" for key, value in options.items())
-    body = (method["paper"], f"passes: {passes}", *textwrap.wrap(assignments, 100, break_on_hyphens=False))
-    return "\n  ".join((f"{method['name']}: {method['summary']}", *body))
+    rows = {
+        "paper": method["paper"],
+        "passes": passes,
+        "recipe": _assignments(method["recipe"]),
+        "options": _assignments(options),
+        "note": method["guesses"],
+    }
+    wrapper = textwrap.TextWrapper(
+        110, initial_indent="  ", subsequent_indent=" " * 11, break_on_hyphens=False
+    )
+    body = (wrapper.fill(f"{label + ':':<9}{text}") for label, text in rows.items() if text)
+    return "\n".join((f"{method['name']}: {method['summary']}", *body))
+
+
+def _assignments(values: dict[str, Any]) -> str:
+    def text(value: Any) -> str:
+        if isinstance(value, tuple):
+            return ",".join(map(text, value))
+        return f"{value:.4g}" if isinstance(value, float) else str(value).lower()
+
+    return " ".join(f"{key}={text(value)}" for key, value in values.items() if value is not None)
 
 
 def doctor(

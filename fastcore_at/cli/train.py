@@ -33,7 +33,7 @@ def command(
     epochs: int | None = None,
     batch_size: int | None = None,
     lr: Annotated[float | None, Option(help="The peak learning rate.")] = None,
-    schedule: Annotated[Text, Option(help="multistep, cyclic, onecycle or cosine.")] = None,
+    schedule: Annotated[Text, Option(help="multistep, cyclic, onecycle, cosine or piecewise.")] = None,
     seed: int | None = None,
     device: Annotated[Text, Option(help="auto, cpu, cuda or cuda:N.")] = None,
     precision: Annotated[Text, Option(help="auto, fp32, bf16 or fp16.")] = None,

@@ -1,12 +1,13 @@
 """Captures a step as a CUDA graph, and proves the graph before it is used."""
 
 import contextlib
+import gc
 import traceback
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from fastcore_at.engine.host_state import RepeatCheck
 from fastcore_at.kernels.fallback import FastPathError, abandon
@@ -23,7 +24,8 @@ class CudaGraphs:
     def __init__(self, device: torch.device) -> None:
         self._device = device
         self._stream = torch.cuda.Stream(device)
-        self._latest: torch.cuda.CUDAGraph | None = None
+        # All live as long as any does: destroying one frees the cuBLAS workspace of their stream.
+        self._graphs: list[torch.cuda.CUDAGraph] = []
 
     @contextlib.contextmanager
     def warming(self) -> Iterator[None]:
@@ -47,12 +49,18 @@ class CudaGraphs:
             torch.cuda.set_sync_debug_mode(before)
 
     def record(self, action: Action) -> Action:
-        graph = torch.cuda.CUDAGraph()
-        pool = self._latest.pool() if self._latest else None
-        # thread_local: a data loader's threads may call CUDA meanwhile.
-        with torch.cuda.graph(graph, pool, self._stream, capture_error_mode="thread_local"):
-            action()
-        self._latest = graph
+        pool = self._graphs[0].pool() if self._graphs else None
+        self._graphs.append(graph := torch.cuda.CUDAGraph())
+        # The collector could destroy some other graph, which would invalidate this capture.
+        collecting = gc.isenabled()
+        gc.disable()
+        try:
+            # thread_local: a data loader's threads may call CUDA meanwhile.
+            with torch.cuda.graph(graph, pool, self._stream, capture_error_mode="thread_local"):
+                action()
+        finally:
+            if collecting:
+                gc.enable()
         return graph.replay
 
 
@@ -72,9 +80,10 @@ def restore_generators(states: dict[str, Tensor], device: torch.device) -> None:
         torch.cuda.set_rng_state(states["cuda"], device)
 
 
-def capture(action: Action, state: Sequence[Tensor], graphs: CudaGraphs) -> Action:
+def capture(action: Action, state: Sequence[Tensor], model: nn.Module, graphs: CudaGraphs) -> Action:
     """A replay of `action`, or else `action` itself. `state`, all that it changes, is left as it was."""
     device = state[0].device
+    _forget_streams(model)
     start, generators = [tensor.clone() for tensor in state], generator_states(device)
 
     def trial(run: Action, steps: int = _PROOF_STEPS) -> list[Tensor]:
@@ -96,7 +105,7 @@ def capture(action: Action, state: Sequence[Tensor], graphs: CudaGraphs) -> Acti
     try:
         with graphs.warming():
             expected = trial(without_syncs)
-            spread = _disagreement(trial(RepeatCheck(action, device)), expected, start)
+            spread = _disagreement(trial(RepeatCheck(action, model, device)), expected, start)
             replay = graphs.record(action)
             trial(action, steps=0)
             error = _disagreement(trial(replay), expected, start)
@@ -109,6 +118,14 @@ def capture(action: Action, state: Sequence[Tensor], graphs: CudaGraphs) -> Acti
         abandon("a CUDA graph", cause if isinstance(cause, FastPathError) else _located(cause))
         return action
     return replay
+
+
+def _forget_streams(model: nn.Module) -> None:
+    """A loss that the user still holds ties each weight's gradient to its stream, which breaks a capture."""
+    for parameter in model.parameters():
+        # A change of type is the one thing that makes autograd drop that tie.
+        values, parameter.data = parameter.data, parameter.data.new_empty(0, dtype=torch.float16)
+        parameter.data = values
 
 
 def _disagreement(found: Sequence[Tensor], expected: Sequence[Tensor], start: Sequence[Tensor]) -> float:

@@ -7,10 +7,10 @@ import torch
 import triton
 
 from fastcore_at import kernels
+from fastcore_at.engine.fusion import explain
 from fastcore_at.engine.step import make_step
 from fastcore_at.kernels import fallback
 from fastcore_at.kernels.operator import runs_triton
-from fastcore_at.methods import METHODS
 from fastcore_at.models import build_model
 
 
@@ -35,6 +35,12 @@ def diagnose(device: torch.device, model_name: str = "resnet8", image_size: int 
     for name, call in _kernel_calls(x).items():
         yield _attempt(name, lambda call=call: (call(), path)[1])  # type: ignore[misc]
 
+    unfused = explain(build_model(model_name, 10))
+    live = "on Triton kernels" if runs_triton(device) else "on a GPU; here it runs on PyTorch's kernels"
+    yield Finding(model_name, f"{'partly fused' if unfused else 'every layer is fused'} {live}")
+    for layer, reason in unfused:
+        yield Finding("  not fused", f"{layer}: {reason}")
+
     def take_step(method: str) -> str:
         model = build_model(model_name, 10).to(device)
         step = make_step(model, torch.optim.SGD(model.parameters(), 0.1, 0.9), method)
@@ -42,7 +48,7 @@ def diagnose(device: torch.device, model_name: str = "resnet8", image_size: int 
             raise fallback.FastPathError("the loss is not finite")
         return f"{step.precision}, {'one CUDA graph, checked' if step.captured else 'uncaptured'}"
 
-    for method in METHODS:
+    for method in ("law", "pgd"):
         yield _attempt(f"{method} step", lambda method=method: take_step(method))  # type: ignore[misc]
 
 
@@ -64,6 +70,7 @@ def _kernel_calls(x: torch.Tensor) -> dict[str, Callable[[], object]]:
             rows[0], rows[1], rows[2], rows[3], near, x
         ).backward(),
         "gather_batch": lambda: kernels.gather_batch(pixels, index, pad=4, flip=True, cutout=4),
+        "auto_augment": lambda: kernels.auto_augment(x),
         "sgd_average": lambda: kernels.sgd_average(
             weights, gradient, velocity, rates, average=average, blend=blend
         ),

@@ -2,10 +2,9 @@
 
 import contextlib
 import functools
-from collections import OrderedDict
 from collections.abc import Hashable, Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import Literal, Protocol
+from typing import Protocol
 
 import torch
 from torch import Tensor, nn
@@ -14,34 +13,28 @@ from torch.nn.parallel import DataParallel, DistributedDataParallel
 from fastcore_at.attacks import Noise
 from fastcore_at.engine import capture
 from fastcore_at.engine.averaging import next_blend
+from fastcore_at.engine.host_state import describe
 from fastcore_at.engine.metrics import Metrics
 from fastcore_at.engine.network import ModelNetwork
+from fastcore_at.engine.options import EngineOptions, Extent
 from fastcore_at.engine.precision import DTYPES, LossScale, choose_precision
 from fastcore_at.engine.update import Update
 from fastcore_at.engine.weights import float_tensors, home_of
 from fastcore_at.errors import InputError
 from fastcore_at.kernels import make_key
-from fastcore_at.methods import Batch, Method, Outcome, Task
-from fastcore_at.options import NonNegative
+from fastcore_at.kernels.proof import cudnn_switch
+from fastcore_at.loaders.resident import Drawn
+from fastcore_at.methods import Batch, Clock, Method, Outcome, State, Task
+from fastcore_at.methods.mixing import mixed
+from fastcore_at.methods.state import tensors_of
 
-_MOST_GRAPHS = 8
-
-
-@dataclass(frozen=True, kw_only=True)
-class EngineOptions:
-    precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
-    clip_norm: NonNegative = 0.0
-    features: str = ""
-    fuse: bool = True
-    fp8: bool = False
-    capture: bool = True
+_MOST_GRAPHS = 12
 
 
 class Feed(Protocol):
     """Where a step's batch comes from. Its tensors keep their addresses."""
 
-    def draw(self, size: int, key: Tensor, stream: int) -> tuple[Tensor, Tensor, Tensor | None]:
-        """Images, labels and, where known, the samples' indices."""
+    def draw(self, size: int, key: Tensor, advance: int | Tensor) -> Drawn: ...
 
     def mutated(self) -> list[Tensor]:
         """The tensors that `draw` changes."""
@@ -50,7 +43,6 @@ class Feed(Protocol):
 @dataclass
 class _Program:
     run: capture.Action = lambda: None
-    captured: bool = False
     stepped: list[str] = field(default_factory=list)
 
 
@@ -62,10 +54,11 @@ class Engine:
         method: Method,
         options: EngineOptions,
         seed: int,
+        extent: Extent = Extent(),  # noqa: B008
     ) -> None:
         if isinstance(model, DataParallel | DistributedDataParallel):
             raise InputError(f"{type(model).__name__} is not supported yet. Pass the plain module.")
-        self.model, self.method, self.options = model, method, options
+        self.model, self.method, self.options, self.extent = model, method, options, extent
         self.device, self.dtype = home_of(float_tensors(model).values())
         wide = self.dtype == torch.float64
         self.precision = "fp64" if wide else choose_precision(options.precision, self.device)
@@ -78,36 +71,55 @@ class Engine:
             model, optimizer, method.averaging != "none", self._loss_scale, options.clip_norm
         )
         self._graphs = capture.graphs_for(self.device) if options.capture else None
-        self._programs: OrderedDict[Hashable, _Program] = OrderedDict()
-        self._method_state: dict[str, Tensor] | None = None
+        self._programs: dict[Hashable, _Program] = {}
+        self._method_state: State | None = None
+        self._waiting_state: dict[str, Tensor] = {}
         self.metrics = Metrics(self.device)
         self.key = make_key(seed, 0, self.device)
         self.average_updates = torch.zeros((), dtype=torch.int64, device=self.device)
         self.steps = 0
 
-    def begin(self, shape: tuple[int, ...], samples: int | None = None) -> None:
-        """Create the method's state for images of this shape, unless it exists."""
-        self.method.threat.check_size(torch.Size(shape).numel())
-        if self._method_state is None:
-            self._method_state = self.method.create_state(Task(samples, shape, self.device, self.dtype))
+    def begin(self, x: Tensor, batch_size: int, pad: int = 0) -> None:
+        """Create the method's state for images like `x`, unless it exists."""
+        shape = tuple(x.shape[1:])
+        self.method.threat.check_size(x[0].numel())
+        if self._method_state is not None:
+            return
+        output = ModelNetwork(self.model, self.dtype, None, self.options.features, fuse=False).constant(
+            x[:2], mode="eval"
+        )
+        classes, width = output.logits.shape[1], output.features.shape[1] if output.has_features else None
+        self.method.confidence(classes)
+        # Step -1 is one that no run reaches.
+        noise = Noise(self.key.clone().index_fill_(0, self.key.new_ones(1), -1))
+        task = Task(shape, classes, batch_size, noise, self.dtype, width, self.extent.samples, pad)
+        self._method_state = self.method.create_state(task)
+        if waiting := self._waiting_state:
+            self._waiting_state = {}
+            self.load_state_dict(self.state_dict() | waiting)
 
     @property
     def captured(self) -> bool:
-        """Whether the steps so far are graph replays."""
-        return bool(self._programs) and all(program.captured for program in self._programs.values())
+        """Whether the steps are graph replays."""
+        return bool(self._programs and self._graphs)
 
     def prepare(self, feed: Feed, size: int) -> capture.Action:
-        """Look at the model and optimiser as they are now. Calling the result takes the step."""
-        name = self.method.program(self.steps)
-        key = (feed, size, name, self.method, self._update.refresh(), self._graphs and _describe(self.model))
-        return functools.partial(self._take_step, key, feed, size, name)
+        """Look at the model and optimiser as they are now. Calling the result makes one update."""
+        batches = self.steps // self.method.updates_per_batch()
+        name = self.method.program(Clock(batches, self.extent.batches_per_epoch, self.extent.epochs))
+        return functools.partial(self._take_step, self._key_for(feed, size, name), feed, size, name)
 
-    def _take_step(self, key: tuple[object, ...], feed: Feed, size: int, name: str) -> None:
-        program = self._programs.get(key) or self._build(feed, size, name)
-        self._programs[key] = program
-        self._programs.move_to_end(key)
-        if len(self._programs) > _MOST_GRAPHS:
-            self._programs.popitem(last=False)
+    def _key_for(self, feed: Feed, size: int, name: str) -> tuple[object, ...]:
+        return feed, size, name, self.method, self._update.refresh(), self._graphs and describe(self.model)
+
+    def _take_step(self, key: Hashable, feed: Feed, size: int, name: str) -> None:
+        if (program := self._programs.get(key)) is None:
+            if len(self._programs) >= _MOST_GRAPHS:
+                self._programs.clear()
+                self._graphs = self._graphs and capture.graphs_for(self.device)
+            program = self._build(feed, size, name)
+            # A first call may set up caches inside the model.
+            self._programs[self._key_for(feed, size, name)] = program
         program.run()
         self._update.finish(program.stepped)
         self.steps += 1
@@ -125,47 +137,59 @@ class Engine:
             flat = {id(tensor) for tensor in float_tensors(self.model).values()}
             buffers = [buffer for buffer in self.model.buffers() if id(buffer) not in flat]
             state = [*self._update.mutated(), *self._counters().values(), *buffers, *feed.mutated()]
-            program.run = capture.capture(eager, state, self._graphs)
-            program.captured = program.run is not eager
+            with self._update.moving():
+                program.run = capture.capture(eager, state, self.model, self._graphs)
+            if program.run is eager:
+                self._programs.clear()
+                self._graphs = None
         return program
 
+    def _draw(self, feed: Feed, size: int, name: str) -> Batch:
+        key, advance, replays = self.key, 1, self.method.updates_per_batch()
+        if replays > 1:
+            # Every update on one batch sees the same augmentation.
+            key = torch.stack((key[0], key[1] // replays))
+            advance = (self.key[1] + 1) // replays - key[1]  # type: ignore[assignment]
+        x, y, index, crop = feed.draw(size, key, advance)
+        clock = Clock(key[1], self.extent.batches_per_epoch, self.extent.epochs)
+        batch = Batch(x, y, Noise(self.key), index, self._method_state or {}, name, clock, crop)
+        return mixed(batch, self.method.mix, Noise(key, first_stream=2**29))
+
     def _compute(self, feed: Feed, size: int, name: str) -> list[str]:
-        noise = Noise(self.key)
-        x, y, index = feed.draw(size, self.key, noise.next_stream())
-        parameters = self._update.trainable
+        batch, parameters = self._draw(feed, size, name), self._update.trainable
+        scale = self._loss_scale.value if self._loss_scale else None
         with self.network.step():
-            outcome = self.method.loss(
-                self.network, Batch(x, y, noise, index, self._method_state or {}, name)
-            )
-            scale = self._loss_scale.value if self._loss_scale else None
-            found = torch.autograd.grad(outcome.loss, list(parameters.values()), scale, allow_unused=True)
-        gradients = {
-            name: gradient for name, gradient in zip(parameters, found, strict=True) if gradient is not None
-        }
+            outcome = self.method.loss(self.network, batch)
+            if not isinstance(outcome, Outcome):
+                raise InputError(f"A method's loss must return an Outcome, not {type(outcome).__name__}.")
+            wanted = [*parameters.values(), *(outcome.input_gradient or ())[:1]]
+            found = torch.autograd.grad(outcome.loss, wanted, scale, allow_unused=True)
+        gradients = {name: value for name, value in zip(parameters, found, strict=False) if value is not None}
         with torch.no_grad():
-            gate = self._record(outcome, y)
+            if outcome.input_gradient:
+                outcome.input_gradient[1](found[-1] if scale is None else found[-1] / scale)
+            gate = self._record(outcome, batch)
             averages = self.method.averaging != "none"
             blend = next_blend(self.method, self.average_updates, gate, self.dtype) if averages else None
             self._update.apply(gradients, blend)
             self.key[1].add_(1)
         return list(gradients)
 
-    def _record(self, outcome: Outcome, y: Tensor) -> Tensor | None:
+    def _record(self, outcome: Outcome, batch: Batch) -> Tensor | None:
         """Add the step to the metrics, and return Auto-EMA's gate."""
-        logits = {"accuracy": outcome.logits, "reference_accuracy": outcome.reference_logits}
-        logits = {name: values for name, values in logits.items() if values is not None}
-        correct = (torch.stack(list(logits.values())).argmax(2) == y).sum(1, dtype=torch.float64)  # type: ignore[arg-type]
-        values = {
-            "loss": outcome.loss,
-            **dict(zip(logits, correct * (100 / len(y)), strict=True)),
-            **outcome.metrics,
-        }
+        named = (("accuracy", outcome.logits), ("reference_accuracy", outcome.reference_logits))
+        logits = {name: values for name, values in named if values is not None}
+        correct = batch.count_correct(torch.stack(list(logits.values())))
+        accuracies = dict(zip(logits, correct * (100 / len(batch.y)), strict=True))
+        values = {"loss": outcome.loss, **accuracies, **outcome.metrics}
         gate = None
         if self.method.averaging == "auto-ema":
             if outcome.reference_logits is None:
-                raise InputError("auto-ema needs a method whose Outcome has reference_logits.")
+                raise InputError(
+                    "auto-ema compares accuracy before and after the attack, which this method lacks."
+                )
             values["gate"] = gate = self.method.gate(*correct)
-        self.metrics.record(values, len(y))
+        self.metrics.record(values, len(batch.y))
         return gate
 
     def _counters(self) -> dict[str, Tensor]:
@@ -180,21 +204,24 @@ class Engine:
             "metric_sums": self.metrics.sums,
             "metric_samples": self.metrics.samples,
             **scale,
-            **{f"method.{name}": tensor for name, tensor in (self._method_state or {}).items()},
+            **{f"method.{name}": tensor for name, tensor in tensors_of(self._method_state or {}).items()},
         }
 
     def state_dict(self) -> dict[str, Tensor]:
         """What lasts between steps, besides the model's and the optimiser's own state. Not copies."""
         average = self._update.average.views if self._update.average else {}
-        return {**self._counters(), **{f"average.{name}": view for name, view in average.items()}}
+        return {
+            **self._counters(),
+            **self._waiting_state,
+            **{f"average.{name}": view for name, view in average.items()},
+        }
 
     def load_state_dict(self, saved: Mapping[str, Tensor]) -> None:
-        of_method = {key.removeprefix("method."): saved[key] for key in saved if key.startswith("method.")}
-        if self._method_state is None and of_method:
-            self._method_state = {
-                name: tensor.to(self.device, copy=True) for name, tensor in of_method.items()
-            }
-        state = self.state_dict()
+        if self._method_state is None:
+            # The method's own part waits for the first batch, which gives it its shapes.
+            self._waiting_state = {key: saved[key].clone() for key in saved if key.startswith("method.")}
+            saved = {key: saved[key] for key in saved if key not in self._waiting_state}
+        state = {key: tensor for key, tensor in self.state_dict().items() if key not in self._waiting_state}
         if differing := sorted(state.keys() ^ saved.keys()):
             raise InputError(f"The saved state is of another model, method or precision: see {differing[0]}.")
         for name, tensor in state.items():
@@ -218,24 +245,11 @@ class Engine:
 @contextlib.contextmanager
 def _step_settings() -> Iterator[None]:
     """The same step in any grad mode or autocast of the caller's, on tuned, repeatable cuDNN kernels."""
-    cudnn = torch.backends.cudnn
-    before = cudnn.benchmark, cudnn.deterministic
-    cudnn.benchmark = cudnn.deterministic = True
-    try:
-        with torch.enable_grad(), torch.autocast("cuda", enabled=False), torch.autocast("cpu", enabled=False):
-            yield
-    finally:
-        cudnn.benchmark, cudnn.deterministic = before
-
-
-def _describe(model: nn.Module) -> Hashable:
-    """All of a model that a capture freezes: its layers, their modes, settings and hooks, and addresses."""
-    described: list[Hashable] = []
-    for module in model.modules():
-        described += id(module), *module._forward_hooks, *module._forward_pre_hooks, *module._backward_hooks
-        for value in (*vars(module).values(), *module._buffers.values()):
-            if isinstance(value, int | float | str):
-                described.append(value)
-            elif isinstance(value, Tensor):
-                described.append(value.data_ptr())
-    return tuple(described)
+    with (
+        cudnn_switch("benchmark", True),
+        cudnn_switch("deterministic", True),
+        torch.enable_grad(),
+        torch.autocast("cuda", enabled=False),
+        torch.autocast("cpu", enabled=False),
+    ):
+        yield

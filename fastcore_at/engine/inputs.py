@@ -29,3 +29,15 @@ def check_values(x: Tensor, y: Tensor, classes: int) -> None:
     lowest, highest = torch.stack(y.aminmax()).tolist()
     if lowest < 0 or highest >= classes:
         raise InputError(f"Labels span {lowest} to {highest}, but the model has classes 0 to {classes - 1}.")
+
+
+def check_index(index: Tensor | None, batch_size: int, samples: int | None) -> None:
+    if index is None:
+        return
+    if index.shape != (batch_size,) or index.is_floating_point():
+        raise InputError(
+            f"Expected {batch_size} integer indices, but got {index.dtype} of shape {tuple(index.shape)}."
+        )
+    lowest, highest = torch.stack(index.aminmax()).tolist()
+    if lowest < 0 or (samples is not None and highest >= samples):
+        raise InputError(f"Indices span {lowest} to {highest}, but samples={samples}.")

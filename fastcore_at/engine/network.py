@@ -1,18 +1,18 @@
 """Runs a model for a method, at the engine's precision, on fused kernels where they pay."""
 
 import contextlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from fastcore_at.engine.fusion import Fuser, Purpose, Weights, plain
-from fastcore_at.engine.fusion.program import Program
+from fastcore_at.engine.fusion import Fuser, Purpose, Weights, accelerate, plain
 from fastcore_at.engine.precision import LossScale
+from fastcore_at.engine.taps import Tap, Taps, find_module
 from fastcore_at.errors import InputError
 from fastcore_at.kernels.fallback import abandon
-from fastcore_at.methods.network import Mode, Output
+from fastcore_at.methods.network import Mode, Output, at_least_fp32
 from fastcore_at.models import evaluating, logits_of
 
 
@@ -33,15 +33,14 @@ class ModelNetwork:
         fp8: bool = False,
     ) -> None:
         self._model, self._dtype, self._loss_scale, self._fp8 = plain(model), dtype, loss_scale, fp8
-        try:
-            self._feature_module = self._model.get_submodule(features) if features else None
-        except AttributeError:
-            raise InputError(f"features={features!r} names no module of the model.") from None
+        self._feature_module = find_module(self._model, features, "features") if features else None
         if fp8 and not (fuse and dtype.itemsize == 2):
             raise InputError("FP8 attacks need the fused network, at precision bf16 or fp16.")
         self._fuser = Fuser(self._model, self._feature_module) if fuse else None
         self._weights: Weights | None = None
         self._one: Tensor | None = None
+        self._taps: dict[tuple[str, ...], tuple[Taps, Fuser | None]] = {}
+        self._others: dict[nn.Module, nn.Module] = {}
 
     @contextlib.contextmanager
     def step(self) -> Iterator[None]:
@@ -60,10 +59,10 @@ class ModelNetwork:
             self._weights = None if outer is None else Weights(self._dtype)
 
     def __call__(self, images: Tensor) -> Output:
-        return self._run([images], attack=False)[0]
+        return self._run([images], self._fuser, attack=False)[0]
 
     def each(self, *images: Tensor) -> list[Output]:
-        return self._run(images, attack=False) if images else []
+        return self._run(images, self._fuser, attack=False) if images else []
 
     def gradient(
         self, loss: Callable[[Output], Tensor], images: Tensor, *, mode: Mode = "train", keep: bool = False
@@ -75,11 +74,42 @@ class ModelNetwork:
                     settings.enter_context(evaluating(self._model))
                 if mode == "eval" and keep:
                     settings.enter_context(_copied_statistics(self._model))
-                (output,) = self._run([images], attack=not keep)
-            scale, value = None if self._loss_scale is None else self._loss_scale.value, loss(output)
-            seed = self._one_like(value) if scale is None else scale
-            (gradient,) = torch.autograd.grad(value, images, seed, retain_graph=keep)
-        return gradient if scale is None else gradient / scale, output if keep else output.detach()
+                (output,) = self._run([images], self._fuser, attack=not keep)
+            (gradient,) = self._differentiate(loss(output), [images], retain_graph=keep)
+        return gradient, output if keep else output.detach()
+
+    def constant(self, images: Tensor, *, mode: Mode = "train") -> Output:
+        with torch.no_grad(), evaluating(self._model) if mode == "eval" else contextlib.nullcontext():
+            return self(images)
+
+    def differentiable_gradient(self, loss: Callable[[Output], Tensor], images: Tensor) -> Tensor:
+        images = images.detach().requires_grad_()
+        # The fused kernels have no second derivative: they would have to redo the pass on stock operators.
+        (output,) = self._run([images], None, attack=False)
+        return self._differentiate(loss(output), [images], create_graph=True)[0]
+
+    def tapped(self, images: Tensor, taps: Mapping[str, Tap], *, attack: bool = False) -> Output:
+        if (names := tuple(taps)) not in self._taps:
+            sites = Taps(self._model, names)
+            self._taps[names] = sites, self._fuser and Fuser(self._model, self._feature_module, sites.relays)
+        sites, fuser = self._taps[names]
+        with sites.relaying(taps.values()):
+            return self._run([images], fuser, attack, sites.relays)[0]
+
+    def gradients(self, loss: Tensor, tensors: Sequence[Tensor]) -> list[Tensor]:
+        return self._differentiate(loss, tensors)
+
+    def beside(self, module: nn.Module, inputs: Tensor) -> Tensor:
+        if module not in self._others:
+            self._others[module] = accelerate(module) if self._fuser else module
+        with self._autocast(inputs.device):
+            return at_least_fp32(self._others[module](inputs))
+
+    def _differentiate(self, value: Tensor, tensors: Sequence[Tensor], **options: bool) -> list[Tensor]:
+        if self._loss_scale is None:
+            return list(torch.autograd.grad(value, tensors, self._one_like(value), **options))
+        scale = self._loss_scale.value
+        return [gradient / scale for gradient in torch.autograd.grad(value, tensors, scale, **options)]
 
     def _one_like(self, value: Tensor) -> Tensor | None:
         """Autograd would launch a kernel to make this for every attack pass."""
@@ -89,27 +119,28 @@ class ModelNetwork:
             self._one = torch.ones_like(value)
         return self._one
 
-    def _run(self, batches: Sequence[Tensor], attack: bool) -> list[Output]:
+    def _autocast(self, device: torch.device) -> torch.autocast:
+        # Autocast's cache of cast weights would go stale inside a graph.
+        kind = "cuda" if device.type == "cuda" else "cpu"
+        return torch.autocast(kind, self._dtype, enabled=self._dtype.itemsize < 4, cache_enabled=False)
+
+    def _run(
+        self,
+        batches: Sequence[Tensor],
+        fuser: Fuser | None,
+        attack: bool,
+        taps: Mapping[nn.Module, Tap] | None = None,
+    ) -> list[Output]:
         device, weights = batches[0].device, self._weights or Weights(self._dtype)
-        # So the CPU's plain model casts once a step. A cast made without a gradient must not be kept.
-        caches = device.type == "cpu" and self._weights is not None and torch.is_grad_enabled()
-        with torch.autocast(
-            "cuda" if device.type == "cuda" else "cpu",
-            self._dtype,
-            enabled=self._dtype.itemsize < 4,
-            cache_enabled=caches,
-        ):
-            if program := self._program(batches[0]):
+        with self._autocast(device):
+            program = fuser and fuser.program(batches[0], self._dtype)
+            if program and program.finds_features:
                 purpose = Purpose(self._dtype, attack, attack and self._has_fp8(device), wide_head=True)
                 results = program.run(batches, weights, purpose)
             else:
                 weights.forget_statistics()
-                results = [self._run_plain(batch) for batch in batches]
+                results = [self._run_plain(batch, taps or {}) for batch in batches]
         return [Output(logits_of(logits), features) for logits, features in results]
-
-    def _program(self, images: Tensor) -> Program | None:
-        program = None if self._fuser is None else self._fuser.program(images, self._dtype)
-        return program if program and program.finds_features else None
 
     def _has_fp8(self, device: torch.device) -> bool:
         if self._fp8 and device.type == "cuda" and torch.cuda.get_device_capability(device) < (8, 9):
@@ -117,9 +148,11 @@ class ModelNetwork:
             return False
         return self._fp8
 
-    def _run_plain(self, images: Tensor) -> tuple[Tensor, Tensor | None]:
+    def _run_plain(self, images: Tensor, taps: Mapping[nn.Module, Tap]) -> tuple[Tensor, Tensor | None]:
         seen: list[Tensor] = []
         with contextlib.ExitStack() as hooks:
+            for module in taps:
+                hooks.enter_context(module.register_forward_hook(lambda m, _, out: taps[m](out)))
             if self._feature_module is not None:
                 # A copy, since an in-place activation may follow.
                 hooks.enter_context(

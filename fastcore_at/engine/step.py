@@ -1,14 +1,17 @@
 """The engine inside a user's own training loop."""
 
+import dataclasses
 import functools
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from fastcore_at.engine.engine import Engine, EngineOptions
-from fastcore_at.engine.inputs import check_types, check_values
+from fastcore_at.engine.engine import Engine
+from fastcore_at.engine.inputs import check_index, check_types, check_values
 from fastcore_at.engine.layout import probe
+from fastcore_at.engine.options import EngineOptions, Extent
+from fastcore_at.loaders.resident import Drawn
 from fastcore_at.methods import Method, create_method, find_method
 from fastcore_at.options import convert_all, option_types
 
@@ -16,12 +19,20 @@ from fastcore_at.options import convert_all, option_types
 class _Inputs:
     """Fixed tensors that each batch of one shape is copied into."""
 
-    def __init__(self, engine: Engine, shape: torch.Size, layout: torch.memory_format) -> None:
-        self.x = torch.empty(shape, dtype=engine.dtype, device=engine.device, memory_format=layout)
-        self.y = torch.empty(shape[0], dtype=torch.int64, device=engine.device)
+    def __init__(
+        self,
+        device: torch.device,
+        dtype: torch.dtype,
+        shape: torch.Size,
+        layout: torch.memory_format,
+        indexed: bool,
+    ) -> None:
+        x = torch.empty(shape, dtype=dtype, device=device, memory_format=layout)
+        y = torch.empty(shape[0], dtype=torch.int64, device=device)
+        self.held = Drawn(x, y, torch.empty_like(y) if indexed else None)
 
-    def draw(self, size: int, key: Tensor, stream: int) -> tuple[Tensor, Tensor, None]:
-        return self.x, self.y, None
+    def draw(self, size: int, key: Tensor, advance: int | Tensor) -> Drawn:
+        return self.held
 
     def mutated(self) -> list[Tensor]:
         return []
@@ -30,37 +41,41 @@ class _Inputs:
 class Step(Engine):
     """`step(x, y)` attacks, computes the loss and updates the weights. Made by `make_step`."""
 
-    def __init__(
-        self,
-        model: nn.Module,
-        optimizer: torch.optim.Optimizer,
-        method: Method,
-        options: EngineOptions,
-        seed: int,
-        check_inputs: bool,
-    ) -> None:
-        super().__init__(model, optimizer, method, options, seed)
+    def __init__(self, *args: Any, check_inputs: bool) -> None:
+        super().__init__(*args)
         self._check_inputs = check_inputs
-        self._inputs = functools.lru_cache(8)(functools.partial(_Inputs, self))
+        self._inputs = functools.lru_cache(8)(functools.partial(_Inputs, self.device, self.dtype))
         self._probed: dict[torch.Size, tuple[torch.memory_format, int]] = {}
 
-    def __call__(self, x: Tensor, y: Tensor) -> dict[str, Tensor]:
-        """Returns the step's metrics as scalars on the device. Accuracies are percentages."""
+    def __call__(self, x: Tensor, y: Tensor, index: Tensor | None = None) -> dict[str, Tensor]:
+        """Returns the step's metrics as scalars on the device. Accuracies are percentages.
+
+        `index` gives each sample's place in the training set, for methods that keep state for each.
+        """
         check_types(x, y)
         shape = x.shape[1:]
         if shape not in self._probed:
-            self._probed[shape] = probe(self.model, x[:2].to(self.device, self.dtype))
-            self.method.check_classes(self._probed[shape][1])
-            self.begin(tuple(shape))
+            sample = x[:2].detach().to(self.device, self.dtype)
+            probed = probe(self.model, sample)
+            if self.extent.samples and not self.extent.batches_per_epoch:
+                self.extent = dataclasses.replace(
+                    self.extent, batches_per_epoch=-(-self.extent.samples // len(x))
+                )
+            self.begin(sample, len(x))
+            self._probed[shape] = probed
         layout, classes = self._probed[shape]
-        inputs = self._inputs(x.shape, layout)
+        inputs = self._inputs(x.shape, layout, index is not None)
         # The host's work comes before the check, so that it overlaps the previous step.
         take_step = self.prepare(inputs, len(x))
         if self._check_inputs:
             check_values(x, y, classes)
-        inputs.x.copy_(x.detach())
-        inputs.y.copy_(y)
+            check_index(index, len(x), self.extent.samples)
+        for held, given in zip(inputs.held, (x, y, index), strict=False):
+            if isinstance(held, Tensor) and given is not None:
+                held.copy_(given.detach())
         take_step()
+        for _ in range(self.method.updates_per_batch() - 1):
+            self.prepare(inputs, len(x))()
         return self.metrics.last_step()
 
 
@@ -75,12 +90,15 @@ def make_step(
 ) -> Step:
     """One whole adversarial training step, for your own loop: `metrics = step(x, y)`.
 
-    `options` are the method's (eps, init, ...) and the engine's (precision, clip_norm, features, fuse, fp8,
-    capture). Without `seed`, the attack's noise is seeded from PyTorch's generator.
+    `options` are the method's (eps, init, ...), the engine's (precision, clip_norm, features, fuse, fp8,
+    capture) and facts of the run that some methods need (samples, epochs, batches_per_epoch).
+    Without `seed`, the attack's noise is seeded from PyTorch's generator.
     """
     cls = find_method(method)
-    of_engine = option_types(EngineOptions)
-    options = convert_all(options, option_types(cls) | of_engine)
+    of_engine, of_extent = option_types(EngineOptions), option_types(Extent)
+    options = convert_all(options, cls.option_types() | of_engine | of_extent)
     engine_options = EngineOptions(**{key: options.pop(key) for key in of_engine if key in options})
+    extent = Extent(**{key: options.pop(key) for key in of_extent if key in options})
     seed = int(torch.randint(2**62, (), device="cpu")) if seed is None else seed
-    return Step(model, optimizer, create_method(cls, **options), engine_options, seed, check_inputs)
+    method_object = create_method(cls, **options)
+    return Step(model, optimizer, method_object, engine_options, seed, extent, check_inputs=check_inputs)

@@ -1,7 +1,8 @@
 """From gradients to new weights: unscaling, clipping, the optimiser and the average."""
 
+import contextlib
 import itertools
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -98,6 +99,18 @@ class Update:
                     # fill_ passes the number as a kernel argument, so the host does not wait.
                     self._rates[number][place].fill_(rate)
                     self._sent_rates[number, place] = rate
+
+    @contextlib.contextmanager
+    def moving(self) -> Iterator[None]:
+        """No rate is 0 inside, as a cyclic one is at first: a proof in which no weight moves shows little."""
+        held = [rates.clone() for rates in self._rates]
+        try:
+            for rates in self._rates:
+                rates[0].clamp_(min=1e-3)
+            yield
+        finally:
+            for rates, before in zip(self._rates, held, strict=True):
+                rates.copy_(before)
 
     def mutated(self) -> list[Tensor]:
         return [flat.values for flat in (self.weights, self._velocity, self._gradient, self.average) if flat]

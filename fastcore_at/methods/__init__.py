@@ -4,26 +4,76 @@ from typing import Any
 
 from fastcore_at.attacks import DEFAULT_EPS
 from fastcore_at.errors import InputError
-from fastcore_at.methods.base import Batch, Method, Outcome, Task
+from fastcore_at.methods.aaer import Aaer
+from fastcore_at.methods.atta import Atta
+from fastcore_at.methods.attacked import Attack, Attacked
+from fastcore_at.methods.base import Method, Outcome
+from fastcore_at.methods.batch import Batch, Clock
+from fastcore_at.methods.ckpt import Ckpt
+from fastcore_at.methods.convergence import MepCs, RsCs
+from fastcore_at.methods.elle import Elle
+from fastcore_at.methods.free import Free
+from fastcore_at.methods.grad_align import GradAlign
+from fastcore_at.methods.guided import Gat, Nuat
 from fastcore_at.methods.law import Law, LawPaper
+from fastcore_at.methods.liet import Liet
 from fastcore_at.methods.network import Network, Output
-from fastcore_at.methods.pgd import FgsmRs, Pgd
-from fastcore_at.options import convert_all, option_types, unknown
+from fastcore_at.methods.pgi import Pco, Pgi
+from fastcore_at.methods.random_starts import Fgsm, FgsmBr, FgsmNr, FgsmRs, NFgsm, Pgd, ZeroGrad
+from fastcore_at.methods.sdi import Sdi
+from fastcore_at.methods.slat import Slat
+from fastcore_at.methods.state import State, Task, read_images, write_images
+from fastcore_at.methods.uap import Cuap, Fuap, Uap
+from fastcore_at.options import convert_all, unknown
 from fastcore_at.plugins import import_named
 
 __all__ = [
     "METHODS",
+    "Attack",
+    "Attacked",
     "Batch",
+    "Clock",
     "Method",
     "Network",
     "Outcome",
     "Output",
+    "State",
     "Task",
     "create_method",
     "find_method",
+    "read_images",
+    "write_images",
 ]
 
-METHODS: dict[str, type[Method]] = {"law": Law, "law-paper": LawPaper, "fgsm-rs": FgsmRs, "pgd": Pgd}
+METHODS: dict[str, type[Method]] = {
+    "law": Law,
+    "law-paper": LawPaper,
+    "pgd": Pgd,
+    "fgsm": Fgsm,
+    "fgsm-nr": FgsmNr,
+    "fgsm-br": FgsmBr,
+    "fgsm-rs": FgsmRs,
+    "n-fgsm": NFgsm,
+    "atta": Atta,
+    "pgi": Pgi,
+    "sdi": Sdi,
+    "grad-align": GradAlign,
+    "gat": Gat,
+    "nuat": Nuat,
+    "ckpt": Ckpt,
+    "free": Free,
+    "slat": Slat,
+    "elle": Elle,
+    "aaer": Aaer,
+    "pco": Pco,
+    "zero-grad": ZeroGrad,
+    "rs-cs": RsCs,
+    "mep-cs": MepCs,
+    "uap": Uap,
+    "cuap": Cuap,
+    "fuap": Fuap,
+    "liet": Liet,
+}
 
 
 def find_method(method: str | type[Method]) -> type[Method]:
@@ -35,12 +85,14 @@ def find_method(method: str | type[Method]) -> type[Method]:
     found = import_named(method) if isinstance(method, str) else method
     if not (isinstance(found, type) and issubclass(found, Method)):
         raise InputError(f"{method} is not a subclass of fastcore_at.methods.Method.")
+    if found.__abstractmethods__:
+        raise InputError(f"{method} must define loss(self, network, batch).")
     return found
 
 
 def create_method(method: str | type[Method], **options: Any) -> Method:
     cls = find_method(method)
-    options = convert_all(options, option_types(cls))
+    options = convert_all(options, cls.option_types())
     if options.get("norm") == "l2":
         options.setdefault("eps", DEFAULT_EPS["l2"])
     return cls(**options)

@@ -1,43 +1,26 @@
 """What a method is: a dataclass of options, a loss, and declared state."""
 
+import dataclasses
+import inspect
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Any, ClassVar, Literal
+from typing import Any, ClassVar, Literal, dataclass_transform
 
 import torch
 from torch import Tensor
-from torch.nn import functional as F
 
-from fastcore_at.attacks import DEFAULT_EPS, Noise, Start, Threat
+from fastcore_at.attacks import DEFAULT_EPS, Threat
 from fastcore_at.errors import InputError
 from fastcore_at.kernels.perturb import Norm
-from fastcore_at.methods.network import Mode, Network, Output
-from fastcore_at.options import NonNegative, Positive, Share
+from fastcore_at.methods.batch import Batch, Clock
+from fastcore_at.methods.mixing import Mix
+from fastcore_at.methods.network import Network
+from fastcore_at.methods.state import State, Task
+from fastcore_at.options import NonNegative, Positive, Share, option_types
 
 Averaging = Literal["none", "ema", "se-ema", "auto-ema"]
-
-
-@dataclass(frozen=True)
-class Task:
-    """What a method needs to size its state. `samples` is None in a user's own loop."""
-
-    samples: int | None
-    shape: tuple[int, ...]
-    device: torch.device
-    dtype: torch.dtype
-
-
-@dataclass(frozen=True)
-class Batch:
-    x: Tensor
-    y: Tensor
-    noise: Noise
-    index: Tensor | None = None
-    """Each sample's place in the training set, where that is known."""
-    state: Mapping[str, Tensor] = field(default_factory=dict)
-    """The tensors from `Method.create_state`. Change them in place."""
-    program: str = "main"
+Settings = Mapping[str, Any]
 
 
 @dataclass(frozen=True)
@@ -49,34 +32,64 @@ class Outcome:
     """Before the attack. Auto-EMA's gate compares the two accuracies."""
     metrics: Mapping[str, Tensor] = field(default_factory=dict)
     """Further scalars, logged as their means over each epoch."""
+    input_gradient: tuple[Tensor, Callable[[Tensor], None]] | None = None
+    """A tensor, and a function that is handed the loss's gradient in it by the weights' backward pass."""
+
+    def plus(self, name: str, term: Tensor, weight: float | Tensor) -> "Outcome":
+        """With `weight` times `term` added to the loss, and `term` logged."""
+        if isinstance(weight, Tensor):
+            loss = torch.addcmul(self.loss, term, weight.to(term.dtype, copy=True))
+        else:
+            loss = torch.add(self.loss, term, alpha=weight)
+        return dataclasses.replace(self, loss=loss, metrics={**self.metrics, name: term})
 
 
+@dataclass_transform(kw_only_default=True, frozen_default=True)
 @dataclass(frozen=True, kw_only=True)
 class Method(ABC):
-    """Subclass this as a frozen dataclass. Fields are the options; lengths are in units of eps.
+    """Each subclass is a frozen dataclass. Its fields are the options; lengths are in units of eps.
 
     `loss` is captured once and replayed, so it must keep its tensors on the device and not branch on them.
     """
 
     summary: ClassVar[str] = ""
     paper: ClassVar[str] = ""
-    recipe: ClassVar[Mapping[str, Any]] = {}
+    guesses: ClassVar[str] = ""
+    """Where the sources leave room, and what was chosen."""
+    recipe: ClassVar[Settings] = {}
     """Training settings that differ from the defaults."""
-    presets: ClassVar[Mapping[str, Mapping[str, Any]]] = {}
+    presets: ClassVar[Mapping[str, Settings]] = {}
     """Options and training settings for known data sets."""
+    fixed: ClassVar[tuple[str, ...]] = ()
+    """Inherited options that mean nothing to this method, and so are refused."""
 
     eps: NonNegative = DEFAULT_EPS["linf"]
     norm: Norm = "linf"
-    init: Start = "uniform"
-    init_scale: NonNegative = 1.0
     step_scale: NonNegative = 1.0
-    attack_mode: Mode = "train"
+    project: bool = True
+    box: bool = True
     smoothing: Share = 0.0
+    uniform_smoothing: Share = 0.0
+    mix: Mix = "none"
     averaging: Averaging = "none"
     ema_decay: Share = 0.999
     gate_threshold: Positive = 0.75
     gate_offset: float = 0.0
     gate_inclusive: bool = True
+
+    def __init_subclass__(cls) -> None:
+        # A plain dataclass would ignore a new default that lacks the decorator or an annotation.
+        inherited = {
+            field.name: field.type
+            for base in cls.__bases__
+            if dataclasses.is_dataclass(base)
+            for field in dataclasses.fields(base)
+        }
+        overridden = {name: kind for name, kind in inherited.items() if name in vars(cls)}
+        cls.__annotations__ = overridden | inspect.get_annotations(cls)
+        dataclass(frozen=True, kw_only=True)(cls)
+        # So that writing the decorator as well does no harm.
+        del cls.__setattr__, cls.__delattr__
 
     def __post_init__(self) -> None:
         Threat(self.eps, self.norm)
@@ -85,53 +98,48 @@ class Method(ABC):
     def loss(self, network: Network, batch: Batch) -> Outcome: ...
 
     def passes(self) -> tuple[int, int, int]:
-        """Forward, input-gradient and weight-gradient passes in one step."""
+        """Forward, input-gradient and weight-gradient passes for each batch, occasional ones aside."""
         return 2, 1, 1
 
-    def create_state(self, task: Task) -> dict[str, Tensor]:
-        """Tensors that last between steps. The engine keeps their addresses, and saves them with the run."""
+    def updates_per_batch(self) -> int:
+        return 1
+
+    def create_state(self, task: Task) -> State:
+        """What lasts between steps. The engine keeps its addresses, and saves it with the run."""
         return {}
 
-    def program(self, step: int) -> str:
-        """Which variant of the loss runs at `step`. It arrives as `batch.program`, and gets its own graph."""
+    def program(self, clock: Clock[int]) -> str:
+        """Which variant of the loss runs now. It arrives as `batch.program`, and gets its own graph."""
         return "main"
+
+    @classmethod
+    def option_types(cls) -> dict[str, Any]:
+        return {name: kind for name, kind in option_types(cls).items() if name not in cls.fixed}
+
+    def options(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in self.option_types()}
 
     @property
     def threat(self) -> Threat:
         return Threat(self.eps, self.norm)
 
-    def start(self, batch: Batch) -> Tensor:
-        return self.threat.start(batch.x, self.init, batch.noise, self.init_scale)
+    def step(self, point: Tensor, gradient: Tensor, x: Tensor) -> Tensor:
+        """One step of `step_scale` eps up `gradient`, then into the ball round `x` and into [0, 1]."""
+        return self.threat.step(point, gradient, x, self.step_scale * self.eps, self.project, self.box)
 
-    def attack_step(
-        self,
-        network: Network,
-        batch: Batch,
-        point: Tensor,
-        loss: Callable[[Output], Tensor],
-        keep: bool = False,
-    ) -> tuple[Tensor, Output]:
-        """One step up `loss` from `point`: the new point, and the network's output at the old one."""
-        gradient, output = network.gradient(loss, point, mode=self.attack_mode, keep=keep)
-        return self.threat.step(point, gradient, batch.x, self.step_scale * self.eps), output
-
-    def check_classes(self, classes: int) -> None:
-        if 1 - self.smoothing <= 1 / classes + 1e-12:
+    def confidence(self, classes: int) -> float:
+        """The target for the true class. `smoothing` goes to the others; `uniform_smoothing` then to all."""
+        confidence = (1 - self.smoothing) * (1 - self.uniform_smoothing) + self.uniform_smoothing / classes
+        if confidence <= 1 / classes + 1e-12:
             raise InputError(
                 f"smoothing {self.smoothing:g} leaves the true class no larger than the others. "
                 f"With {classes} classes it must be below {1 - 1 / classes:.4g}."
             )
+        return confidence
 
-    def cross_entropy(self, logits: Tensor, y: Tensor) -> Tensor:
-        """The batch mean, with `smoothing` of the target shared among the wrong classes."""
-        if not self.smoothing:
-            return F.cross_entropy(logits, y)
-        batch, classes = logits.shape
-        self.check_classes(classes)
-        # Half the launches of F.cross_entropy(label_smoothing=...).
-        weights = torch.full_like(logits, -self.smoothing / (classes - 1) / batch)
-        weights.scatter_(1, y[:, None], (self.smoothing - 1) / batch)
-        return (logits.log_softmax(1) * weights).sum()
+    def cross_entropy(self, logits: Tensor, batch: Batch) -> Tensor:
+        """The training loss: a batch mean, with this method's smoothing."""
+        return batch.cross_entropy(logits, self.confidence(logits.shape[1]))
 
     def gate(self, correct: Tensor, reference_correct: Tensor) -> Tensor:
         """Auto-EMA averages only while the attack is strong: when it leaves few of the right answers."""

@@ -1,11 +1,11 @@
 """A model as a method sees it: no precision, graphs or fusion."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
 from typing import Literal, Protocol
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from fastcore_at.errors import InputError
 
@@ -22,6 +22,7 @@ class Output:
     def __init__(self, logits: Tensor, features: Tensor | None) -> None:
         self.logits = at_least_fp32(logits)
         self._features = features
+        self.has_features = features is not None
 
     @cached_property
     def features(self) -> Tensor:
@@ -51,3 +52,23 @@ class Network(Protocol):
         Mode "train" leaves each layer's mode as it is; "eval" uses running statistics and no dropout.
         With `keep` the output stays differentiable in the weights. Without, it is a constant.
         """
+
+    def constant(self, images: Tensor, *, mode: Mode = "train") -> Output:
+        """A pass that nothing is differentiated through."""
+
+    def differentiable_gradient(self, loss: Callable[[Output], Tensor], images: Tensor) -> Tensor:
+        """The gradient of `loss` in `images`, itself differentiable in the weights."""
+
+    def tapped(
+        self, images: Tensor, taps: Mapping[str, Callable[[Tensor], Tensor]], *, attack: bool = False
+    ) -> Output:
+        """A pass in which each named module's output is replaced by what its function makes of it.
+
+        A name may list alternatives, as in "layer1|block1". With `attack` the weights get no gradient.
+        """
+
+    def gradients(self, loss: Tensor, tensors: Sequence[Tensor]) -> list[Tensor]:
+        """torch.autograd.grad, with the loss scaling that fp16 needs."""
+
+    def beside(self, module: nn.Module, inputs: Tensor) -> Tensor:
+        """Run a method's own network, fused and at the engine's precision. The result is at least fp32."""

@@ -45,6 +45,10 @@ class Card:
     validation: dict[str, Any] = dataclasses.field(default_factory=dict)
 
 
+def is_own_model(name: str) -> bool:
+    return name == OWN_MODULE or is_factory(name)
+
+
 def write_tensors(path: Path, tensors: Mapping[str, Tensor], facts: Mapping[str, Any]) -> None:
     copies = {
         name: tensor.detach().to("cpu", memory_format=torch.contiguous_format, copy=True).contiguous()

@@ -75,7 +75,9 @@ def _given_data(source: str, card: Card, config: dict[str, Any]) -> tuple[ImageS
     chooser = config.get("identity", {}).get("val_data")
     if chooser and in_stratified_order(images, config["seed"]).fingerprint() == chooser:
         return images, source, "test" if config["select_on"] == "test" else "validation"
-    return images, source, "test"
+    # A lone file does not say which split it is.
+    is_test = has_split(source, "test") or source == config.get("test_data")
+    return images, source, "test" if is_test else "given"
 
 
 def _own_data(card: Card, config: dict[str, Any]) -> tuple[ImageSet, str, str]:

@@ -14,11 +14,11 @@ from fastcore_at.models.checkpoint import Card, save_checkpoint
 from fastcore_at.training import validation
 from fastcore_at.training.folder import Run, finite_or_none, write_history
 from fastcore_at.training.interrupts import deferred_signals
-from fastcore_at.training.progress import Display, clock, training_summary
+from fastcore_at.training.progress import Display, Pace, clock, training_summary
 from fastcore_at.training.schedule import rates_at
 from fastcore_at.training.settings import Settings
 from fastcore_at.training.state import State
-from fastcore_at.training.validation import ROBUST, Validator
+from fastcore_at.training.validation import ROBUST, WATCHED, Validator
 
 # An epoch's end is saved too, unless saving would take over this share of the time.
 _SAVING_SHARE = 0.03
@@ -42,7 +42,10 @@ class Loop:
     ) -> None:
         self._run, self._settings, self._state, self._card = run, settings, state, card
         self._engine, self._validator, self._display = state.engine, validator, display
-        self._sizes = batch_sizes(len(state.feed.order), settings.batch_size)
+        replays = range(self._engine.method.updates_per_batch())
+        self._sizes = [
+            size for size in batch_sizes(len(state.feed.order), settings.batch_size) for _ in replays
+        ]
         self._total = len(self._sizes) * settings.epochs
         # The checkpoint is the record of its own score, so a crash between two writes cannot part them.
         self._best = _rank(run.best.validation) if run.tensors_path("best").exists() else None
@@ -54,7 +57,9 @@ class Loop:
         self._after_step = on_first_step
         with deferred_signals() as self._signals:
             try:
-                with self._display.showing(self._total, settings.validations or 1, settings.batch_size):
+                with self._display.showing(
+                    Pace(self._total, settings.epochs, settings.validations or 1), settings.batch_size
+                ):
                     while len(log.rows) < settings.epochs:
                         self._train_epoch(len(log.rows))
                         self._close_epoch(len(log.rows) + 1)
@@ -70,15 +75,15 @@ class Loop:
         if position == 0:
             state.feed.shuffle(self._settings.seed, epoch)
         self._display.begin(f"epoch {epoch + 1}/{self._settings.epochs}")
-        validations = sum("validation" in row for row in state.log.rows)
         (group,) = state.optimizer.param_groups
         earlier, started = state.log.epoch_seconds, time.perf_counter()
         for size in self._sizes[position:]:
-            group["lr"], group["momentum"] = rates_at(self._settings, engine.steps, self._total)
+            group["lr"], momentum = rates_at(self._settings, engine.steps, self._total)
+            group |= {"betas": (momentum, group["betas"][1])} if "betas" in group else {"momentum": momentum}
             engine.prepare(state.feed, size)()
             self._after_step()
             self._after_step = lambda: None
-            self._display.stepped(engine.steps, validations, engine.metrics)
+            self._display.stepped(engine.steps, epoch, engine.metrics)
             state.log.epoch_seconds = earlier + time.perf_counter() - started
             self._save_if_due()
         self._check_finite()
@@ -92,22 +97,26 @@ class Loop:
             "step": engine.steps,
             "lr": rates_at(self._settings, engine.steps - 1, self._total)[0],
             "train": {name: finite_or_none(value) for name, value in means.items()},
+            "attack_success_rate": 100 - means["accuracy"],
             "average_updates": int(engine.average_updates),
             "seconds": log.epoch_seconds,
         }
         speed = f"{sum(self._sizes) / log.epoch_seconds:,.0f} img/s"
         line = f"epoch {epochs_done}/{self._settings.epochs}  loss {means['loss']:.3f}"
         line += f"  {training_summary(means)}  {speed}"
-        if validation.is_due(epochs_done, self._settings):
-            row |= self._validate(epochs_done)
+        row |= self._inspect(epochs_done)
+        if "validation" in row:
             scored = (name for name in ("live", "average") if name in row["validation"])
             line += "".join(f" | {name}: {scores_text(row['validation'][name])}" for name in scored)
         log.rows.append(row)
         log.epoch_seconds = 0.0
         engine.metrics.reset()
-        validations = sum("validation" in row for row in log.rows)
-        left = self._display.pace.seconds_left(engine.steps, validations)
+        left = self._display.pace.seconds_left(engine.steps, epochs_done)
         self._display.say(f"{line} | {clock(left)} left" if left else line)
+        if row["train"]["loss"] is None:
+            self._display.say(
+                f"The loss was not finite in epoch {epochs_done}. Try a lower --lr.", alarm=True
+            )
         if row.get("collapsed") and not any(earlier.get("collapsed") for earlier in log.rows[:-1]):
             self._display.say(
                 f"Catastrophic overfitting by epoch {epochs_done}: the model withstands one attack step, "
@@ -119,22 +128,48 @@ class Loop:
         if cheap or epochs_done == self._settings.epochs:
             self._save()
 
-    def _validate(self, epochs_done: int) -> dict[str, Any]:
+    def _inspect(self, epochs_done: int) -> dict[str, Any]:
+        """A quick look for a collapse, or a full validation: when one is due, or to confirm a first alarm."""
+        settings, rows = self._settings, self._state.log.rows
         self._display.begin("validating")
-        started = time.perf_counter()
+        started, due = time.perf_counter(), validation.is_due(epochs_done, settings)
+        found: dict[str, Any] = {"collapsed": bool(rows and rows[-1]["collapsed"])}
+        if not due and settings.watch_samples:
+            attacks, samples = ("fgsm", WATCHED), settings.watch_samples
+            scores = self._validator.score(self._weights("live"), attacks, samples, self._save_if_due)
+            found["watch"] = {
+                "single_step": scores["fgsm"],
+                "pgd": scores[WATCHED],
+                "pgd_steps": 5,
+                "samples": samples,
+            }
+            due = validation.has_collapsed(scores["fgsm"], scores[WATCHED]) and not found["collapsed"]
+        if due:
+            found["validation"] = self._validate()
+            live = found["validation"]["live"]
+            samples = settings.val_samples or 0
+            found["watch"] = {
+                "single_step": live["fgsm"],
+                "pgd": live[ROBUST],
+                "pgd_steps": 10,
+                "samples": samples,
+            }
+            found["collapsed"] = validation.has_collapsed(live["fgsm"], live[ROBUST])
+        seconds = time.perf_counter() - started
+        self._display.pace.add_inspection(seconds, full=due)
+        return found | {"validation_seconds": seconds}
+
+    def _validate(self) -> dict[str, Any]:
         how = {**self._card.validation, "balanced": self._validator.balanced}
-        kinds = ["live", "average"] if int(self._engine.average_updates) else ["live"]
+        attacks = {"live": ("clean", "fgsm", ROBUST), "average": ("clean", ROBUST)}
         scores = {}
-        for kind in kinds:
+        for kind in ["live", "average"] if int(self._engine.average_updates) else ["live"]:
             weights = self._weights(kind)
-            scores[kind] = self._validator.score(weights, kind == "live", self._save_if_due)
+            scores[kind] = self._validator.score(weights, attacks[kind], None, self._save_if_due)
             if self._best is None or _rank(scores[kind]) > self._best:
                 self._best = _rank(scores[kind])
                 self._write("best", kind, weights, {**how, **scores[kind]})
-        seconds = time.perf_counter() - started
-        self._display.pace.add_validation(seconds)
-        collapsed = validation.has_collapsed(scores["live"])
-        return {"validation": {**how, **scores}, "collapsed": collapsed, "validation_seconds": seconds}
+        return {**how, **scores}
 
     def _weights(self, kind: str) -> Mapping[str, Tensor]:
         if kind == "live":

@@ -21,27 +21,33 @@ _GPU_STEPS_BETWEEN_LOOKS = 16
 class Pace:
     """Recent speed, and the time left with validation counted. Medians keep tuning and capture out of it."""
 
-    def __init__(self, steps: int, validations: int) -> None:
-        self._steps, self._validations = steps, validations
+    def __init__(self, steps: int, epochs: int, validations: int) -> None:
+        self.steps, self._epochs, self._validations = steps, epochs, validations
         self._step_times: deque[float] = deque(maxlen=64)
         self._validation_times: deque[float] = deque(maxlen=3)
+        self._watch_times: deque[float] = deque(maxlen=3)
 
     def add_steps(self, count: int, seconds: float) -> None:
         self._step_times.append(seconds / count)
 
-    def add_validation(self, seconds: float) -> None:
-        self._validation_times.append(seconds)
+    def add_inspection(self, seconds: float, full: bool) -> None:
+        (self._validation_times if full else self._watch_times).append(seconds)
 
     @property
     def step_seconds(self) -> float | None:
         return statistics.median(self._step_times) if len(self._step_times) >= 3 else None
 
-    def seconds_left(self, steps_done: int, validations_done: int) -> float | None:
+    def seconds_left(self, steps_done: int, epochs_done: int) -> float | None:
         if (step := self.step_seconds) is None:
             return None
-        planned = BUDGET * step * self._steps / self._validations
-        validation = statistics.median_low(self._validation_times or [planned])
-        return (self._steps - steps_done) * step + (self._validations - validations_done) * validation
+        validations = self._validations - epochs_done * self._validations // self._epochs
+        validation = statistics.median_low(
+            self._validation_times or [BUDGET * step * self.steps / self._validations]
+        )
+        watching = (self._epochs - epochs_done - validations) * statistics.median_low(
+            self._watch_times or [0]
+        )
+        return (self.steps - steps_done) * step + validations * validation + watching
 
 
 class Display:
@@ -66,9 +72,9 @@ class Display:
         self._console.print(text, style="bold red" if alarm else None, soft_wrap=True)
 
     @contextlib.contextmanager
-    def showing(self, steps: int, validations: int, batch_size: int) -> Iterator[None]:
-        self.pace, self._batch_size = Pace(steps, validations), batch_size
-        self._bar.update(self._task, total=steps)
+    def showing(self, pace: Pace, batch_size: int) -> Iterator[None]:
+        self.pace, self._batch_size = pace, batch_size
+        self._bar.update(self._task, total=pace.steps)
         with self._bar:
             yield
 
@@ -76,7 +82,7 @@ class Display:
         self._on_its_way = self._last_look = None
         self._bar.update(self._task, description=description)
 
-    def stepped(self, steps: int, validations: int, metrics: Metrics) -> None:
+    def stepped(self, steps: int, epochs_done: int, metrics: Metrics) -> None:
         if metrics.sums.is_cuda and steps % _GPU_STEPS_BETWEEN_LOOKS:
             return
         if (means := self._look(metrics)) is None:
@@ -87,7 +93,7 @@ class Display:
         self._last_look = steps, now
         status = training_summary(dict(zip(metrics.names, means.tolist(), strict=True)))
         if (step := self.pace.step_seconds) and (
-            left := self.pace.seconds_left(steps, validations)
+            left := self.pace.seconds_left(steps, epochs_done)
         ) is not None:
             status = f"{self._batch_size / step:,.0f} img/s  {status}  {clock(left)} left"
         self._bar.update(self._task, completed=steps, status=status)

@@ -1,7 +1,5 @@
 """What the caller of `train` asked for, before any default is applied."""
 
-import hashlib
-import inspect
 import os
 import re
 from collections.abc import Mapping
@@ -73,33 +71,3 @@ def _location(source: Source) -> str:
         return IN_MEMORY
     path = Path(source).expanduser()
     return str(source) if is_built_in(source) or not path.exists() else str(path.absolute())
-
-
-def method_digest(method: type[Method]) -> str:
-    """A hash of the code of a user's method: its functions, and those of its module that they call."""
-    pending = [
-        member
-        for cls in method.__mro__
-        if not cls.__module__.startswith("fastcore_at.")
-        for member in vars(cls).values()
-    ]
-    sources: list[str] = []
-    while pending:
-        member = pending.pop()
-        function = getattr(member, "fget", getattr(member, "__func__", member))
-        # Dataclasses generate functions that have no source.
-        if not inspect.isfunction(function) or function.__code__.co_filename.startswith("<string"):
-            continue
-        try:
-            source = inspect.getsource(function)
-        except OSError:
-            source = function.__code__.co_code.hex()
-        if source not in sources:
-            sources.append(source)
-            for name in sorted(set(re.findall(r"\w+", source)) & function.__globals__.keys()):
-                used = function.__globals__[name]
-                if isinstance(used, int | float):
-                    sources.append(f"{name} = {used}")
-                elif getattr(used, "__module__", None) == function.__module__:
-                    pending.append(used)
-    return hashlib.sha256("\n".join(sources).encode()).hexdigest()[:32]

@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import hashlib
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -13,22 +12,24 @@ from torch import nn
 from fastcore_at import plugins
 from fastcore_at.engine.engine import Engine
 from fastcore_at.engine.layout import probe
+from fastcore_at.engine.options import Extent
 from fastcore_at.engine.precision import choose_device, choose_precision
 from fastcore_at.errors import InputError
 from fastcore_at.loaders import ImageSet, Source, check_labels, read_source
-from fastcore_at.loaders.resident import Augmentation, ResidentFeed
+from fastcore_at.loaders.resident import Augmentation, ResidentFeed, batch_sizes
 from fastcore_at.loaders.sources import source_name
 from fastcore_at.methods import METHODS, Method
 from fastcore_at.models import build_model
-from fastcore_at.models.checkpoint import Card, read_checkpoint, with_normalization
+from fastcore_at.models.checkpoint import Card, is_own_model, read_checkpoint, with_normalization
 from fastcore_at.models.zoo import is_factory
 from fastcore_at.options import in_255ths
 from fastcore_at.training import validation
 from fastcore_at.training.config_file import write_config
 from fastcore_at.training.folder import Run, check_same_run, locked, stored_config, write_history
+from fastcore_at.training.identity import code_digest, model_digest
 from fastcore_at.training.loop import Loop, scores_text
 from fastcore_at.training.progress import Display
-from fastcore_at.training.request import Request, method_digest, read_request
+from fastcore_at.training.request import Request, read_request
 from fastcore_at.training.settings import Settings, resolve
 from fastcore_at.training.splits import Splits, as_tensors, split
 from fastcore_at.training.state import State
@@ -84,7 +85,9 @@ def _plan(request: Request, stored: dict[str, Any]) -> _Job:
 
     # What follows from the device or the file's name stays as the run began.
     given = {
-        key: stored[key] for key in ("preset", "precision", "val_samples", "validations") if key in stored
+        key: stored[key]
+        for key in ("preset", "precision", "val_samples", "validations", "watch_samples")
+        if key in stored
     } | given
     settings, method = resolve(request.method, given, given.get("preset", data.kind or "generic"), data.shape)
     splits = split(data, identity["data"], request.sources, settings)
@@ -95,18 +98,11 @@ def _plan(request: Request, stored: dict[str, Any]) -> _Job:
         precision=choose_precision(settings.precision, device),  # type: ignore[arg-type]
         hold_out=splits.held_out,
     )
-    samples, times = validation.plan(settings, method, splits, device)
     if splits.held_out is None:
         identity["val_data"] = splits.validation.fingerprint()
     if request.method not in METHODS.values():
-        identity["method"] = method_digest(request.method)
-    return _Job(
-        dataclasses.replace(settings, val_samples=samples, validations=times),
-        method,
-        splits,
-        device,
-        identity,
-    )
+        identity["method"] = code_digest([request.method])
+    return _Job(validation.plan(settings, method, splits, device), method, splits, device, identity)
 
 
 @contextlib.contextmanager
@@ -138,38 +134,51 @@ def _model_for(request: Request, job: _Job) -> Iterator[nn.Module]:
             module.eval()
 
 
-def _train(run: Run, job: _Job, model: nn.Module, display: Display) -> None:
-    settings, method, data = job.settings, job.method, job.splits.train
-    if not any(parameter.requires_grad for parameter in model.parameters()):
+def _assemble(job: _Job, model: nn.Module) -> tuple[State, Card, validation.Validator]:
+    settings, data = job.settings, job.splits.train
+    trainable = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    if not trainable:
         raise InputError("The model has no weights to train.")
-    dtype = next(model.parameters()).dtype
-    layout, classes = probe(model, as_tensors(data.take(slice(2)))[0].to(job.device, dtype))
+    sample = as_tensors(data.take(slice(2)))[0].to(job.device, trainable[0].dtype)
+    layout, classes = probe(model, sample)
     if classes < data.num_classes:
         raise InputError(f"The labels go up to {data.num_classes - 1}, but the model has {classes} outputs.")
-    method.check_classes(classes)
     for weight in (parameter for parameter in model.parameters() if parameter.ndim == 4):
         weight.data = weight.detach().to(memory_format=layout)
 
     card = _card(job, data, classes)
-    validator = validation.Validator(model, card, job.splits, settings, method)
-    augmentation = Augmentation(int(settings.pad), settings.flip, int(settings.cutout))
-    optimizer = torch.optim.SGD(
-        [parameter for parameter in model.parameters() if parameter.requires_grad],
-        momentum=settings.momentum,
-        weight_decay=settings.weight_decay,
-        nesterov=settings.nesterov,
-    )
-    # Inside the wrapper, the user's module names gain a prefix.
-    features = f"model.{settings.features}" if settings.features and settings.mean else settings.features
-    options = dataclasses.replace(settings, features=features)
-    engine = Engine(with_normalization(model, card), optimizer, method, options, settings.seed)
-    engine.begin(data.shape, len(data))
-    state = State(model, optimizer, engine, ResidentFeed(data, augmentation, job.device, dtype, layout))
+    validator = validation.Validator(model, card, job.splits, settings, job.method)
+    optimizer: torch.optim.Optimizer
+    if settings.optimizer == "adamw":
+        optimizer = torch.optim.AdamW(trainable, weight_decay=settings.weight_decay, fused=True)
+    else:
+        optimizer = torch.optim.SGD(
+            trainable,
+            momentum=settings.momentum,
+            weight_decay=settings.weight_decay,
+            nesterov=settings.nesterov,
+        )
+    batches = batch_sizes(len(data), settings.batch_size)
+    extent = Extent(samples=len(data), batches_per_epoch=len(batches), epochs=settings.epochs)
+    engine = Engine(with_normalization(model, card), optimizer, job.method, settings, settings.seed, extent)
+    engine.begin(sample, batches[0], int(settings.pad))
+    feed = ResidentFeed(data, _augmentation(settings), job.device, sample.dtype, layout)
+    return State(model, optimizer, engine, feed), card, validator
 
-    values = dataclasses.asdict(settings) | dataclasses.asdict(method)
+
+def _augmentation(settings: Settings) -> Augmentation:
+    return Augmentation(
+        int(settings.pad), settings.flip, int(settings.cutout), settings.fill, settings.auto_augment
+    )
+
+
+def _train(run: Run, job: _Job, model: nn.Module, display: Display) -> None:
+    settings, method, data = job.settings, job.method, job.splits.train
+    state, card, validator = _assemble(job, model)
+    engine = state.engine
+    values = dataclasses.asdict(settings) | method.options()
     values = {"method": settings.method, "model": settings.model, "data": settings.data} | values
-    shapes = str([(name, *tensor.shape) for name, tensor in model.state_dict().items()])
-    identity = job.identity | {"model": hashlib.sha256(shapes.encode()).hexdigest()[:32]}
+    identity = job.identity | {"model": model_digest(model, is_own_model(settings.model))}
     with locked(run):
         check_same_run(run, values, identity)
         if run.tensors_path("resume").exists():
@@ -181,7 +190,8 @@ def _train(run: Run, job: _Job, model: nn.Module, display: Display) -> None:
             return
         display.say(
             f"{settings.method} on {settings.model}, preset {settings.preset}, "
-            f"eps {in_255ths(method.eps)} ({method.norm}), augmentation: {augmentation}\n"
+            f"eps {in_255ths(method.eps)} ({method.norm}), augmentation: {_augmentation(settings)}"
+            f"{', inputs standardised inside the model' if settings.mean else ''}\n"
             f"{len(data)} training images, {settings.epochs} epochs, {settings.schedule} schedule, "
             f"lr {settings.lr:g}, {engine.precision} on {job.device}\n"
             f"best is chosen on {settings.val_samples} {job.splits.validation_name} images, "

@@ -5,16 +5,17 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from fastcore_at.engine.engine import EngineOptions
+from fastcore_at.engine.options import EngineOptions
 from fastcore_at.errors import InputError
 from fastcore_at.methods import Method, create_method
+from fastcore_at.models.checkpoint import is_own_model
 from fastcore_at.options import Count, NonNegative, Positive, Share, Whole, convert_all, option_types, unknown
 
 PRESETS: dict[str, dict[str, Any]] = {
     "generic": {},
     "cifar10": {"pad": 4, "flip": True},
     "cifar100": {"pad": 4, "flip": True},
-    "tiny-imagenet": {"pad": 4, "flip": True, "model": "preactresnet18"},
+    "tiny-imagenet": {"pad": 4, "flip": True},
     "digits": {"pad": 0, "cutout": 0, "eps": 0.1},
 }
 
@@ -37,17 +38,23 @@ class Settings(EngineOptions):
 
     epochs: Count = 110
     batch_size: Count = 128
-    schedule: Literal["multistep", "cyclic", "onecycle", "cosine"] = "multistep"
+    optimizer: Literal["sgd", "adamw"] = "sgd"
+    schedule: Literal["multistep", "cyclic", "onecycle", "cosine", "piecewise"] = "multistep"
     lr: Positive | None = None
     milestones: tuple[Share, ...] = (100 / 110, 105 / 110)
     peak_at: Share | None = None
+    knots: tuple[NonNegative, ...] = ()
+    levels: tuple[NonNegative, ...] = ()
     momentum: Share = 0.9
+    cycle_momentum: bool = True
     nesterov: bool = False
     weight_decay: NonNegative = 5e-4
 
     image_size: Whole = 0
     pad: NonNegative = 1 / 8
+    fill: Share = 0.0
     flip: bool = False
+    auto_augment: bool = False
     cutout: NonNegative = 0
     mean: tuple[float, ...] = ()
     std: tuple[Positive, ...] = ()
@@ -56,14 +63,17 @@ class Settings(EngineOptions):
     hold_out: Count | None = None
     val_samples: Count | None = None
     validations: Count | None = None
+    watch_samples: Whole | None = None
     save_every: NonNegative = 120.0
 
 
 def check_keys(method: type[Method], given: Mapping[str, Any]) -> dict[str, Any]:
     """Convert what the user gave, and refuse what can be refused without reading the data."""
-    of_method = option_types(method)
+    of_method = method.option_types()
     if clashes := sorted(of_method.keys() & option_types(Settings).keys()):
         raise InputError(f"The method's option {clashes[0]} has the name of a training setting. Rename it.")
+    if fixed := [key for key in given if key in method.fixed]:
+        raise InputError(f"{fixed[0]} is not an option of this method: its definition fixes it.")
     converted = convert_all(given, option_types(Settings) | of_method)
     create_method(method, **{key: converted[key] for key in of_method if key in converted})
     if converted.get("preset", "auto") not in ("auto", *PRESETS):
@@ -78,8 +88,13 @@ def resolve(
     defaults = {**method.recipe, **PRESETS[preset], **method.presets.get(preset, {})}
     if given.get("norm") == "l2":
         defaults.pop("eps", None)
+    if given.get("optimizer") == "adamw":
+        defaults |= {"lr": 1e-3, "weight_decay": 0.01}
+    if is_own_model(given.get("model", "")):
+        # It takes [0, 1] images as it is, and may well normalise them itself.
+        defaults |= {"mean": (), "std": ()}
     values = check_keys(method, {**defaults, **given, "preset": preset})
-    options = {key: values.pop(key) for key in option_types(method) if key in values}
+    options = {key: values.pop(key) for key in method.option_types() if key in values}
     settings = Settings(**values)
 
     channels, side = shape[0], min(shape[1:])
@@ -87,8 +102,15 @@ def resolve(
         raise InputError(
             f"mean and std go together, with one value each or one for each of {channels} channels."
         )
-    if settings.nesterov and not settings.momentum:
-        raise InputError("nesterov needs a momentum above 0.")
+    if settings.nesterov and not (settings.momentum and settings.optimizer == "sgd"):
+        raise InputError("nesterov needs SGD, with a momentum above 0.")
+    rising = list(settings.knots) == sorted(set(settings.knots))
+    if settings.schedule == "piecewise" and not (rising and len(settings.knots) == len(settings.levels) > 1):
+        raise InputError(
+            "piecewise needs rising knots (shares of the run) and as many levels (shares of lr)."
+        )
+    if settings.auto_augment and channels not in (1, 3):
+        raise InputError(f"auto_augment needs grey or RGB images, not {channels} channels.")
     if settings.batch_size < 2:
         raise InputError("batch_size must be at least 2, for batch statistics.")
     cyclic = settings.schedule == "cyclic"

@@ -28,26 +28,25 @@ class State:
     feed: ResidentFeed
     log: Log = field(default_factory=Log)
 
-    def _in_place(self) -> dict[str, Tensor]:
-        momentum = {
-            f"momentum.{name}": self.optimizer.state[parameter]["momentum_buffer"]
-            for name, parameter in self.model.named_parameters()
-            if parameter.requires_grad
-        }
-        return {**momentum, "feed.order": self.feed.order, "feed.cursor": self.feed.cursor}
+    def _parameter_names(self) -> list[str]:
+        """In the optimiser's order."""
+        return [name for name, parameter in self.model.named_parameters() if parameter.requires_grad]
 
     def save(self, path: Path) -> None:
+        names, of_optimizer = self._parameter_names(), self.optimizer.state_dict()["state"]
         parts = {
             "model": self.model.state_dict(),
+            "optimizer": {
+                f"{key}.{names[n]}": value for n in of_optimizer for key, value in of_optimizer[n].items()
+            },
             "engine": self.engine.state_dict(),
+            "feed": {"order": self.feed.order, "cursor": self.feed.cursor},
             "generator": generator_states(self.engine.device),
         }
         tensors = {
             f"{part}.{name}": tensor for part, named in parts.items() for name, tensor in named.items()
         }
-        write_tensors(
-            path, tensors | self._in_place(), {"log": asdict(self.log), "metrics": self.engine.metrics.names}
-        )
+        write_tensors(path, tensors, {"log": asdict(self.log), "metrics": self.engine.metrics.names})
 
     def restore(self, path: Path) -> None:
         tensors, facts = read_tensors(path)
@@ -56,10 +55,18 @@ class State:
             return {name.removeprefix(prefix): tensors[name] for name in tensors if name.startswith(prefix)}
 
         self.model.load_state_dict(part("model."))
+        of_optimizer: dict[int, dict[str, Tensor]] = {}
+        for label, tensor in part("optimizer.").items():
+            key, _, name = label.partition(".")
+            # Fused optimisers need their state laid out as its parameter is.
+            like = self.model.get_parameter(name)
+            laid_out = tensor if key == "step" else torch.empty_like(like).copy_(tensor)
+            of_optimizer.setdefault(self._parameter_names().index(name), {})[key] = laid_out
+        self.optimizer.load_state_dict(self.optimizer.state_dict() | {"state": of_optimizer})
         self.engine.load_state_dict(part("engine."))
+        self.feed.order.copy_(tensors["feed.order"])
+        self.feed.cursor.copy_(tensors["feed.cursor"])
         restore_generators(part("generator."), self.engine.device)
-        for name, tensor in self._in_place().items():
-            tensor.copy_(tensors[name])
         self.log, self.engine.metrics.names = Log(**facts["log"]), facts["metrics"]
 
     def is_finite(self) -> bool:

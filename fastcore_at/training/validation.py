@@ -1,7 +1,8 @@
 """Scores weights during a run, within a tenth of its time, and looks for catastrophic overfitting."""
 
 import copy
-from collections.abc import Callable, Mapping
+import dataclasses
+from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 import torch
@@ -15,31 +16,43 @@ from fastcore_at.training.settings import Settings
 from fastcore_at.training.splits import Splits, as_tensors
 
 ROBUST = "pgd-10"
-BUDGET = 0.09
-"""Validation's share of the training cost."""
+WATCHED = "pgd-5"
+BUDGET = 0.065
+"""Validation's share of the training cost. The watch, at each epoch's end, gets its own."""
+_WATCH_BUDGET = 0.02
 
 # What a forward pass costs beside one of training's: in the attack, which is not captured, and in plain fp32.
-_RELATIVE_COSTS = {("cuda", True): (2.0, 20.0), ("cuda", False): (4.0, 4.0), ("cpu", True): (1.0, 2.5)}
+_RELATIVE_COSTS = {
+    ("cuda", "bf16"): (2.0, 20.0),
+    ("cuda", "fp16"): (20.0, 20.0),
+    ("cuda", "fp32"): (4.0, 4.0),
+    ("cpu", "bf16"): (1.0, 2.5),
+}
 
 
-def plan(settings: Settings, method: Method, splits: Splits, device: torch.device) -> tuple[int, int]:
-    """How many samples to score, and how many times.
+def plan(settings: Settings, method: Method, splits: Splits, device: torch.device) -> Settings:
+    """Fill in how many samples to validate on, how many times, and how many samples to watch.
 
     The plan counts passes, not seconds, so that the same seed chooses the same checkpoint.
     """
-    search, score = _RELATIVE_COSTS.get((device.type, settings.precision == "bf16"), (1.0, 1.0))
-    if settings.precision == "fp16":
-        search = score = _RELATIVE_COSTS.get((device.type, True), (1.0, 1.0))[1]
-    per_sample = (1 + (method.averaging != "none")) * (21 * search + 2 * score) + 3 * search + score
+    search, score = _RELATIVE_COSTS.get((device.type, settings.precision), (1.0, 1.0))
     forward, to_input, to_weights = method.passes()
-    affordable = (
-        BUDGET * (forward + to_input + 2 * to_weights) * len(splits.train) * settings.epochs / per_sample
-    )
-    # Several looks at fewer samples catch a collapse sooner, but a small sample chooses badly.
-    wanted = max(affordable / min(settings.epochs, 4), min(affordable, 500), 50, splits.train.num_classes)
+    epoch_cost = (forward + to_input + 2 * to_weights) * len(splits.train)
+    validation_cost = (1 + (method.averaging != "none")) * (21 * search + 2 * score) + 3 * search + score
+    affordable = BUDGET * epoch_cost * settings.epochs / validation_cost
+    # At least four looks, so that there is a checkpoint from before any collapse.
+    wanted = max(affordable / min(settings.epochs, 4), 50, splits.train.num_classes)
     most = max(1000, 5 * splits.train.num_classes)
     samples = min(settings.val_samples or int(min(wanted, most)), len(splits.validation))
-    return samples, min(settings.validations or max(int(affordable / samples), 1), settings.epochs)
+    times = settings.validations or max(int(affordable / samples), 1)
+    watched = int(min(max(_WATCH_BUDGET * epoch_cost / (14 * search + 3 * score), 16), 256))
+    watched = watched if settings.watch_samples is None else settings.watch_samples
+    return dataclasses.replace(
+        settings,
+        val_samples=samples,
+        validations=min(times, settings.epochs),
+        watch_samples=min(watched, samples),
+    )
 
 
 def is_due(epochs_done: int, settings: Settings) -> bool:
@@ -48,9 +61,9 @@ def is_due(epochs_done: int, settings: Settings) -> bool:
     return epochs_done * settings.validations % settings.epochs < settings.validations
 
 
-def has_collapsed(scores: Mapping[str, float]) -> bool:
+def has_collapsed(one_step: float, many_steps: float) -> bool:
     """Catastrophic overfitting: the model withstands one step, but not several."""
-    return scores["fgsm"] - scores[ROBUST] >= 20 and scores[ROBUST] <= scores["fgsm"] / 2
+    return one_step - many_steps >= 20 and many_steps <= one_step / 2
 
 
 class Validator:
@@ -69,14 +82,18 @@ class Validator:
         self._search = ModelNetwork(self._whole, torch.bfloat16, fuse=settings.fuse) if fast else None
 
     def score(
-        self, state: Mapping[str, Tensor], watch: bool, on_batch: Callable[[], None]
+        self,
+        state: Mapping[str, Tensor],
+        attacks: Sequence[str],
+        samples: int | None,
+        on_batch: Callable[[], None],
     ) -> dict[str, float]:
         self._model.load_state_dict(state)
         result = evaluate(
             self._whole,
-            self._x,
-            self._y,
-            ["clean", *["fgsm"] * watch, ROBUST],
+            self._x[:samples],
+            self._y[:samples],
+            attacks,
             eps=self._method.eps,
             norm=self._method.norm,
             seed=self._seed,

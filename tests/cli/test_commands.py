@@ -37,7 +37,7 @@ def run(tmp_path, monkeypatch, capsys):
 def test_pack_train_and_eval(run):
     assert run("pack set.npz '[red]my set.beton'")[0] == 0
     code, _, said = run(
-        "train --method law --ffcv '[red]my set.beton' --model resnet8 --epochs 1 --set lipschitz-weight=3"
+        "train --method law --ffcv '[red]my set.beton' --model resnet8 --epochs 1 --set regularizer-weight=3"
     )
     assert code == 0
     assert "preset generic, eps 8/255 (linf), augmentation: crop with pad 1, cutout 1" in said
@@ -63,15 +63,19 @@ def test_the_headline_command_on_real_cifar(run, outside_data):
 def test_methods(run):
     listed = json.loads(run("methods --json")[1])
     assert [method["name"] for method in listed] == list(METHODS)
-    assert listed[0]["options"]["lipschitz_weight"] == 12
-    assert all(f"{name}: " in run("methods")[1] for name in METHODS)
+    assert listed[0]["options"]["regularizer_weight"] == 12
+    printed = run("methods")[1]
+    assert all(
+        f"{method['name']}: " in printed and method["paper"] and method["summary"] for method in listed
+    )
+    assert "passes:  11 forward, 10 input gradient" in run("methods pgd")[1]
 
 
 def test_doctor(run, monkeypatch):
     code, printed, _ = run("doctor --image-size 8")
     assert code == 0 and "law step" in printed and "FAILED" not in printed
     monkeypatch.setattr(
-        "fastcore_at.methods.base.Method.cross_entropy", lambda self, logits, y: logits.sum() / 0
+        "fastcore_at.methods.base.Method.cross_entropy", lambda self, logits, batch: logits.sum() / 0
     )
     code, printed, _ = run("doctor --image-size 8")
     assert code == 1 and "FAILED" in printed
@@ -92,6 +96,11 @@ TRAIN = "train --model resnet8 --epochs 1"
         (f"{TRAIN} --data set.npz --eps 8/0", "such as 0.03 or 8/255"),
         (f"{TRAIN} --data set.npz --method lwa", "Unknown method 'lwa'. Did you mean law"),
         (f"{TRAIN} --data set.npz --set lamda=3", "Unknown option 'lamda'"),
+        (f"{TRAIN} --data set.npz --method pgi --norm l2", "its definition fixes it"),
+        (f"{TRAIN} --data set.npz --method fgsm --set min_max=true", "need a regularizer"),
+        (f"{TRAIN} --data set.npz --method free --set averaging=auto-ema", "auto-ema"),
+        (f"{TRAIN} --data set.npz --method slat --set sites=stem", "which has conv1, bn1"),
+        (f"{TRAIN} --data set.npz --schedule piecewise", "rising knots"),
         (f"{TRAIN} --data set.npz --set epochs", "KEY=VALUE"),
         (f"{TRAIN} --data set.npz --set epochs=3", "given twice"),
         (f"{TRAIN} --data set.npz --set smoothing=0.8", "no larger than the others"),
@@ -133,4 +142,4 @@ def test_bad_input_gets_one_short_message_and_leaves_no_run(line, cause, run):
     np.savez("normalised", x_train=data.images / 64 - 2, y_train=data.labels)
     message, _, _ = run(line)
     assert message.startswith("error: ") and cause in message and len(message) < 900
-    assert not Path("runs").exists()
+    assert not list(Path().glob("runs/*/[!.]*"))

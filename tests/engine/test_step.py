@@ -3,7 +3,6 @@
 import copy
 import io
 import warnings
-from dataclasses import dataclass
 
 import pytest
 import torch
@@ -156,28 +155,27 @@ def test_fp16_backs_off_from_overflow_and_then_tracks_fp32():
     torch.testing.assert_close(half.linear.weight - start, model.linear.weight - start, rtol=0, atol=2e-4)
 
 
-@dataclass(frozen=True, kw_only=True)
 class Remembering(Method):
     """Carries its perturbation between batches, and forgets it in a second program."""
 
     def create_state(self, task):
-        return {"delta": torch.zeros(task.shape, device=task.device, dtype=task.dtype)}
+        return {"delta": task.zeros(*task.shape)}
 
-    def program(self, step):
-        return "forget" if step % 3 == 2 else "main"
+    def program(self, clock):
+        return "forget" if clock.batch % 3 == 2 else "main"
 
     def loss(self, network, batch):
         delta = batch.state["delta"]
         if batch.program == "forget":
             delta.zero_()
         start = (batch.x + delta).clamp(0, 1)
-        point, _ = self.attack_step(
-            network, batch, start, lambda out: self.cross_entropy(out.logits, batch.y)
+        point = self.step(
+            start, network.gradient(lambda out: batch.cross_entropy(out.logits), start)[0], batch.x
         )
         carried = delta.abs().max()
         delta.copy_((point - batch.x).mean(0))
         logits = network(point).logits
-        return Outcome(self.cross_entropy(logits, batch.y), logits, metrics={"carried": carried})
+        return Outcome(self.cross_entropy(logits, batch), logits, metrics={"carried": carried})
 
 
 def test_a_users_method_gets_state_programs_and_checkpoints(graphs):
@@ -203,7 +201,7 @@ def test_features_can_name_a_module():
     model = nn.Sequential(nn.Conv2d(3, 5, 8), nn.Conv2d(5, 4, 1), nn.Flatten())
     with pytest.raises(fat.InputError, match="features=NAME"):
         fat.make_step(model, sgd(model))(*batch())
-    assert fat.make_step(model, sgd(model), features="0")(*batch())["lipschitz"] > 0
+    assert fat.make_step(model, sgd(model), features="0")(*batch())["regularizer"] > 0
 
 
 @pytest.mark.parametrize(
@@ -227,6 +225,26 @@ def test_a_bad_batch_is_refused_and_changes_nothing(spoil, cause):
     with pytest.raises(fat.InputError, match=cause):
         step(*spoil(*batch()))
     assert_same_state(model.state_dict(), before)
+
+
+def test_a_method_says_what_it_needs_to_know():
+    model, (x, y) = tiny_resnet(), batch()
+    for method, options, index, cause in [
+        ("pgi", {}, None, "samples= to make_step"),
+        ("pgi", {"samples": 8}, None, r"step\(x, y, index\)"),
+        ("pgi", {"samples": 8}, torch.arange(1, 9), "Indices span"),
+        ("nuat", {"batches_per_epoch": 5}, None, "epochs= to make_step"),
+    ]:
+        with pytest.raises(fat.InputError, match=cause):
+            fat.make_step(model, sgd(model), method, **options)(x, y, index)
+
+
+def test_the_cache_of_graphs_is_bounded():
+    model = tiny_resnet()
+    step = fat.make_step(model, sgd(model), "fgsm", precision="fp32")
+    for size in range(2, 17):
+        step(*batch(size))
+    assert step.captured and len(step._programs) <= 12 < step.steps
 
 
 def test_a_bad_setup_is_refused():

@@ -3,6 +3,7 @@
 import torch
 
 from fastcore_at import kernels
+from fastcore_at.kernels.gather import gather_crops
 
 
 def _images(shape, device):
@@ -47,13 +48,13 @@ def _lipschitz(form, dtype=torch.float32, classes=10, width=512):
     return call
 
 
-def _gather(dtype, **augmentation):
+def _gather(dtype, pad=0, flip=False, cutout=0, fill=0.0):
     def call(shape, device):
         batch, channels, height, width = shape
         images = torch.rand(11, height, width, channels, device=device)
         images = (images * 256).byte() if dtype == torch.uint8 else images
         index = torch.randint(-1, 12, (batch,), device=device)
-        return kernels.gather_batch(images, index, kernels.make_key(1, 2, device), 3, **augmentation)
+        return gather_crops(images, index, kernels.make_key(1, 2, device), 3, pad, flip, cutout, fill)
 
     return call
 
@@ -84,7 +85,7 @@ CASES = {
     "lipschitz-paper": _lipschitz("paper", classes=3, width=37),
     "lipschitz-wide-half": _lipschitz("paper", torch.float16, classes=1000, width=8192),
     "gather": _gather(torch.uint8, pad=4, flip=True, cutout=4),
-    "gather-float-odd-hole": _gather(torch.float32, cutout=3),
+    "gather-float-odd-hole": _gather(torch.float32, pad=1, cutout=3, fill=0.5),
     "sgd": _sgd(),
     "sgd-average": _sgd(blend=0.3),
     "sgd-scaled-nesterov-shut": _sgd(scale=0.25, blend=0.0, nesterov=True),

@@ -7,6 +7,7 @@ import torch
 from torch.nn import functional as F
 
 from fastcore_at import kernels
+from fastcore_at.kernels.gather import gather_crops
 from fastcore_at.kernels.philox import words_reference
 
 KEY = kernels.make_key(3, 9)
@@ -102,6 +103,14 @@ def test_cutout_holes_are_centred_anywhere_and_cut_at_the_border():
         for v in range(5):
             expected[u, v, max(u - 2, 0) : u + 2, max(v - 2, 0) : v + 2] = 0
     assert torch.equal(found.reshape(-1, 30).unique(dim=0), expected.view(-1, 30).unique(dim=0))
+
+
+def test_a_crop_says_where_its_pixels_lie_on_the_filled_canvas():
+    images = torch.rand(6, 4, 5, 3)
+    found, crop = gather_crops(images, torch.arange(6), KEY, 0, 2, True, 0, 0.5)
+    canvas = F.pad(images, (0, 0, 2, 2, 2, 2), value=0.5).flatten(1, 2)
+    expected = canvas[torch.arange(6)[:, None], crop.pixels(4, 5)]
+    assert torch.equal(found.permute(0, 2, 3, 1).flatten(1, 2), expected)
 
 
 def test_gather_without_augmentation_is_indexing():

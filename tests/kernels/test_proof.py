@@ -8,9 +8,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from fastcore_at.kernels import launch
+from fastcore_at.kernels import launch, sgd_average, uniform_init
 from fastcore_at.kernels.fallback import FastPathError
-from fastcore_at.kernels.operator import Operator
+from fastcore_at.kernels.operator import OPERATORS, Operator
+from fastcore_at.kernels.proof import full_precision
 from tests.support.builds import check_build
 
 numbers = itertools.count()
@@ -61,6 +62,33 @@ def test_a_broken_kernel_gives_way_and_says_so_once(device, lenient, caplog):
         assert torch.equal(broken(x), 2 * x)
     assert len(caplog.records) == 1
     assert "errs by" in caplog.text
+
+
+@pytest.mark.triton
+def test_a_rate_of_zero_does_not_hide_a_broken_optimiser(device, monkeypatch):
+    monkeypatch.setattr(OPERATORS["sgd_average"], "triton", lambda *args: None)
+    weights, gradient, velocity = torch.zeros(3, 77, device=device)
+    with pytest.raises(FastPathError, match="errs by"):
+        sgd_average(weights, gradient, velocity, weights.new_zeros(3))
+
+
+@pytest.mark.triton
+def test_a_new_stream_needs_no_new_proof(device):
+    x = torch.rand(2, 9, device=device)
+    uniform_init(x, 0.1, stream=0)
+    with launch.recording() as launches:
+        uniform_init(x, 0.1, stream=1)
+    assert len(launches) == 1
+
+
+def test_full_precision_turns_tf32_off_and_back_for_those_who_read_it():
+    torch.set_float32_matmul_precision("high")
+    try:
+        with full_precision():
+            assert not torch.backends.cudnn.allow_tf32 and not torch.backends.cuda.matmul.allow_tf32
+        assert torch.backends.cudnn.allow_tf32 and torch.backends.cuda.matmul.allow_tf32
+    finally:
+        torch.set_float32_matmul_precision("highest")
 
 
 def test_the_build_check_catches_a_spill():

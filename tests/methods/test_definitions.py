@@ -15,7 +15,7 @@ from tests.support.tiny import assert_same_state, batch, sgd, tiny_resnet
 
 CIFAR100 = {
     "reference": "start",
-    "lipschitz_weight": 42,
+    "regularizer_weight": 42,
     "smoothing": 0.5,
     "gate_threshold": 0.55,
     "gate_offset": 1,

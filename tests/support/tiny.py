@@ -40,7 +40,7 @@ def stripes(count=96, seed=0, classes=4):
 
 def gentle(method):
     """law-paper divides by a sum over pixels, so its published weight overwhelms 8x8 images."""
-    return {"lipschitz_weight": 0.002} if method == "law-paper" else {}
+    return {"regularizer_weight": 0.002} if method == "law-paper" else {}
 
 
 def assert_same_state(first, second, tolerance=0.0):

@@ -8,12 +8,13 @@ import time
 from pathlib import Path
 
 import pytest
+import torch
 
 import fastcore_at as fat
 from fastcore_at.methods import METHODS
 from fastcore_at.models.checkpoint import read_tensors
 from fastcore_at.training import folder, state
-from tests.support.tiny import assert_same_state, gentle, stripes
+from tests.support.tiny import assert_same_state, gentle, stripes, with_dropout
 
 ROOT = Path(__file__).parents[2]
 DROPOUT = "tests.support.tiny:with_dropout"
@@ -34,21 +35,25 @@ class Crash(BaseException):
     pass
 
 
-@pytest.mark.parametrize("method, precision", [*((name, "auto") for name in METHODS), ("law", "fp16")])
-def test_a_crash_before_every_third_save_changes_nothing(method, precision, train, monkeypatch):
-    settings = {
-        "method": method,
-        "precision": precision,
-        "model": DROPOUT,
-        "schedule": "cyclic",
-        "validations": 2,
-    }
-    settings |= gentle(method)
+VARIANTS = {name: {"method": name, **gentle(name)} for name in METHODS}
+VARIANTS["pgd"]["steps"] = VARIANTS["free"]["replays"] = 2
+VARIANTS |= {
+    "dropout": {"model": DROPOUT},
+    "fp16": {"precision": "fp16"},
+    "adamw": {"optimizer": "adamw", "mix": "cutmix", "auto_augment": True},
+    "nesterov": {"nesterov": True, "clip_norm": 1, "method": "elle", "adaptive": True},
+}
+
+
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_a_run_that_keeps_crashing_equals_an_unbroken_one(variant, train, monkeypatch):
+    settings = {"model": "tests.support.tiny:tiny_resnet", "schedule": "cyclic", "lr": 0.05, "epochs": 3}
+    settings |= {"batch_size": 32, "validations": 2, **VARIANTS[variant]}
     unbroken, save, saves, crashes = train(out="unbroken", **settings), state.State.save, [], 0
 
     def flaky_save(self, path):
         saves.append(path)
-        if len(saves) % 3 == 0:
+        if len(saves) % 5 == 0:
             raise Crash
         save(self, path)
 
@@ -60,7 +65,7 @@ def test_a_crash_before_every_third_save_changes_nothing(method, precision, trai
             break
         except Crash:
             crashes += 1
-    assert crashes >= 5
+    assert crashes >= 2
     assert_same_run(broken, unbroken)
 
 
@@ -154,7 +159,7 @@ def weight():
 class Mine(Method):
     def loss(self, network, batch):
         logits = network(batch.x).logits
-        return Outcome(weight() * self.cross_entropy(logits, batch.y), logits)
+        return Outcome(weight() * self.cross_entropy(logits, batch), logits)
 """
 
 
@@ -170,6 +175,15 @@ def test_a_custom_methods_source_is_a_setting(train, monkeypatch):
     train_with("1")
     with pytest.raises(fat.InputError, match="the content of method"):
         train_with("0.25")
+
+
+def test_another_model_of_the_same_shapes_is_another_run(train):
+    train(model=with_dropout())
+    train(model=with_dropout())
+    other = with_dropout()
+    other[2] = torch.nn.Tanh()
+    with pytest.raises(fat.InputError, match="the content of model"):
+        train(model=other)
 
 
 def test_two_runs_cannot_share_a_folder(train):

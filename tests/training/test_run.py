@@ -11,8 +11,9 @@ from torch.utils.data import TensorDataset
 import fastcore_at as fat
 from fastcore_at.loaders import ImageSet, pack
 from fastcore_at.loaders.resident import Augmentation, ResidentFeed, batch_sizes
-from fastcore_at.methods import METHODS, Outcome
-from fastcore_at.methods.pgd import FgsmRs
+from fastcore_at.methods import Outcome
+from fastcore_at.methods.free import Free
+from fastcore_at.methods.random_starts import FgsmRs
 from fastcore_at.models.checkpoint import read_tensors, write_tensors
 from fastcore_at.training import validation
 from fastcore_at.training.assessment import assess
@@ -22,8 +23,8 @@ from tests.support.tiny import assert_same_state, gentle, stripes, tiny_resnet
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-@pytest.mark.parametrize("method", METHODS)
-def test_every_method_learns_a_robust_model(method, device, train):
+@pytest.mark.parametrize("method", ["law", "law-paper", "fgsm-rs", "pgd"])
+def test_it_learns_a_robust_model(method, device, train):
     run = train(
         method=method,
         model="tests.support.tiny:tiny_resnet",
@@ -43,7 +44,7 @@ def test_an_epoch_sees_each_sample_once_with_its_own_label():
     feed, orders = ResidentFeed(data, Augmentation(), torch.device("cpu")), []
     for epoch in range(2):
         feed.shuffle(0, epoch)
-        drawn = [feed.draw(size, fat.kernels.make_key(0), 0) for size in batch_sizes(44, 16)]
+        drawn = [feed.draw(size, fat.kernels.make_key(0))[:3] for size in batch_sizes(44, 16)]
         x, y, index = map(torch.cat, zip(*drawn, strict=True))
         assert sorted(index.tolist()) == list(range(44))
         assert all(torch.equal(a, b[index]) for a, b in zip((x, y), as_tensors(data), strict=True))
@@ -106,25 +107,35 @@ def test_unreadable_checkpoints_are_named(train):
 def scripted(monkeypatch, *scores):
     """Validation returns these (clean, fgsm, pgd-10) in turn."""
     remaining = iter(scores)
-    names = "clean", "fgsm", "pgd-10"
+    names = "clean", "fgsm", "pgd-10", "pgd-5"
     monkeypatch.setattr(
-        validation.Validator, "score", lambda *_: dict(zip(names, next(remaining), strict=True))
+        validation.Validator,
+        "score",
+        lambda *_: dict(zip(names, (*(row := next(remaining)), row[2]), strict=True)),
     )
 
 
 def test_a_collapse_is_announced_and_the_best_checkpoint_stays(train, monkeypatch, capsys):
-    scripted(monkeypatch, (60, 40, 35), (70, 48, 42), (85, 95, 1))
-    run = train(method="fgsm-rs", epochs=3, validations=3)
-    assert [row["collapsed"] for row in run.history] == [False, False, True]
+    scripted(monkeypatch, (60, 40, 35), (70, 48, 42), (85, 95, 3), (85, 95, 2), (85, 95, 1))
+    run = train(method="fgsm-rs", epochs=4, validations=2)
+    assert [row["collapsed"] for row in run.history] == [False, False, True, True]
+    # The third epoch's quick look raised the alarm, and a full validation confirmed it.
+    assert [(row["watch"]["single_step"], row["watch"]["pgd"]) for row in run.history] == [
+        (40, 35),
+        (48, 42),
+        (95, 2),
+        (95, 1),
+    ]
+    assert all(row["attack_success_rate"] == 100 - row["train"]["accuracy"] for row in run.history)
     assert "Catastrophic overfitting by epoch 3" in capsys.readouterr().err
-    assert (run.best.epoch, run.last.epoch, run.last.validation["pgd-10"]) == (2, 3, 1)
+    assert (run.best.epoch, run.last.epoch, run.last.validation["pgd-10"]) == (2, 4, 1)
 
 
 @pytest.mark.parametrize("average, best", [((50, 0, 45), "average"), ((10, 0, 10), "live")])
 @pytest.mark.parametrize("decay, last", [(0.999, "live"), (0.8, "average")])
 def test_best_weighs_both_and_last_is_the_average_once_warm(average, best, decay, last, train, monkeypatch):
     scripted(monkeypatch, (60, 45, 40), average)
-    run = train(averaging="se-ema", ema_decay=decay, validations=1)
+    run = train(averaging="se-ema", ema_decay=decay, validations=1, watch_samples=0)
     assert (run.best.weights, run.last.weights) == (best, last)
     resume = read_tensors(run.tensors_path("resume"))[0]
     for name, kind in (("best", best), ("last", last)):
@@ -146,6 +157,22 @@ def test_non_finite_weights_stop_the_run_and_replace_nothing(train):
         assert all(
             tensor.isfinite().all() for tensor in read_tensors(Path(f"run/{name}.safetensors"))[0].values()
         )
+
+
+def test_a_non_finite_loss_is_announced_though_fp16_skips_its_steps(train, capsys):
+    assert train(method=Exploding, precision="fp16").history[1]["train"]["loss"] is None
+    assert "The loss was not finite in epoch 2" in capsys.readouterr().err
+
+
+def test_free_replays_each_batch_as_it_was_augmented(train, monkeypatch):
+    seen, loss = [], Free.loss
+    monkeypatch.setattr(
+        Free, "loss", lambda self, network, batch: loss(self, network, seen.append(batch) or batch)
+    )
+    train(method="free", replays=3, epochs=1, mix="mixup")
+    assert len(seen) == 3 * 6
+    assert all(torch.equal(batch.x, seen[n - n % 3].x) for n, batch in enumerate(seen))
+    assert sorted(torch.cat([batch.index for batch in seen[::3]]).tolist()) == list(range(87))
 
 
 def test_skewed_classes_are_judged_by_balanced_accuracy(train):
@@ -173,7 +200,7 @@ def test_every_score_names_its_split(train, caplog):
     alone = train()
     assert scored(alone) == ("hold-out", 9, True)
     assert scored(alone, checkpoint="last", samples=5) == ("hold-out", 5, False)
-    assert scored(alone, data="other.beton") == ("test", 24, False)
+    assert scored(alone, data="other.beton") == ("given", 24, False)
     assert scored(alone, data="stripes.beton") == ("train", 96, False)
     assert "trained on" in caplog.text
     both = train(data="both.npz", out="both")

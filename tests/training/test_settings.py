@@ -11,7 +11,7 @@ from fastcore_at.training import validation
 from fastcore_at.training.config_file import read_config, write_config
 from fastcore_at.training.progress import Pace
 from fastcore_at.training.schedule import rates_at
-from fastcore_at.training.settings import resolve
+from fastcore_at.training.settings import PRESETS, resolve
 from fastcore_at.training.splits import Splits
 
 
@@ -27,7 +27,7 @@ def resolved(method="law", preset="cifar10", side=32, **given):
             ("law",),
             {"epochs": 110, "lr": 0.1, "batch_size": 128, "pad": 4, "flip": True, "cutout": 4, "mean": ()},
         ),
-        (("law", "cifar100"), {"lipschitz_weight": 42, "lr": 0.2, "peak_at": 0.2, "epochs": 100}),
+        (("law", "cifar100"), {"regularizer_weight": 42, "lr": 0.2, "peak_at": 0.2, "epochs": 100}),
         (
             ("law", "tiny-imagenet", 64),
             {"cutout": 6, "pad": 0, "flip": False, "clip_norm": 10, "smoothing": 0.7},
@@ -69,6 +69,24 @@ def test_schedules_equal_pytorchs(schedule, stock):
         assert all(0 <= rates_at(settings, step, total)[0] <= 0.3 for step in range(total))
 
 
+def test_nuats_schedule_rises_falls_holds_and_drops():
+    rates = [rates_at(resolved("nuat")[0], epoch, 100) for epoch in (0, 20, 40, 60, 80, 85, 86, 91)]
+    assert [rate for rate, _ in rates] == pytest.approx([0, 0.05, 0.1, 0.06, 0.02, 0.02, 0.002, 0.0002])
+    assert [momentum for _, momentum in rates] == pytest.approx([0.9, 0.85, 0.8, 0.85, 0.9, 0.9, 0.9, 0.9])
+    assert rates_at(resolved("grad-align")[0], 12, 30) == pytest.approx((0.3, 0.9))
+
+
+def test_a_users_own_model_is_not_standardised_behind_its_back():
+    assert resolved("fgsm-rs")[0].mean
+    assert not resolved("fgsm-rs", model="mine:make")[0].mean
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_every_recipe_and_preset_resolves(method):
+    assert all(resolved(method, preset)[0].preset == preset for preset in PRESETS)
+    assert METHODS[method].presets.keys() <= PRESETS.keys()
+
+
 class Sized:
     num_classes = 10
 
@@ -82,25 +100,22 @@ class Sized:
 @pytest.mark.parametrize("epochs", [1, 5, 110])
 def test_validation_costs_under_a_tenth_and_ends_the_run(epochs):
     settings, method, _ = resolved(epochs=epochs, precision="fp32")
-    samples, times = validation.plan(
-        settings, method, Splits(Sized(49_000), Sized(1000), ""), torch.device("cpu")
-    )
-    due = [
-        e
-        for e in range(1, epochs + 1)
-        if validation.is_due(e, dataclasses.replace(settings, validations=times))
-    ]
-    assert (len(due), due[-1]) == (times, epochs)
-    # Two sets of weights, each through 12 forward and 10 backward passes, against LAW's 8 a training image.
-    assert 0.05 < times * samples * 2 * 22 / (8 * 49_000 * epochs) < 0.1
+    planned = validation.plan(settings, method, Splits(Sized(49_000), Sized(1000), ""), torch.device("cpu"))
+    due = [epoch for epoch in range(1, epochs + 1) if validation.is_due(epoch, planned)]
+    assert (len(due), due[-1]) == (planned.validations, epochs)
+    assert len(due) >= min(epochs, 4)
+    # Two sets of weights go through 12 forward and 10 backward passes. LAW takes 8 for a training image.
+    passes = len(due) * planned.val_samples * 2 * 22 + (epochs - len(due)) * planned.watch_samples * 17
+    assert 0.05 < passes / (8 * 49_000 * epochs) < 0.1
 
 
 def test_time_left_ignores_the_first_slow_step_and_counts_validation():
-    pace = Pace(steps=100, validations=2)
+    pace = Pace(steps=100, epochs=10, validations=2)
     for seconds in (60, 1, 1):
         pace.add_steps(1, seconds)
-    pace.add_validation(7)
-    assert pace.seconds_left(50, 1) == 57
+    pace.add_inspection(7, full=True)
+    pace.add_inspection(0.5, full=False)
+    assert pace.seconds_left(50, 5) == 50 + 7 + 4 * 0.5
 
 
 def test_text_survives_the_config_file(tmp_path):

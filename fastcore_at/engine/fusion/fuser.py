@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from fastcore_at.engine.fusion.program import Program
 from fastcore_at.engine.fusion.snapshot import Snapshot
-from fastcore_at.engine.fusion.tracing import UntraceableError, trace
+from fastcore_at.engine.fusion.tracing import Taps, UntraceableError, trace
 from fastcore_at.kernels.fallback import abandon
 from fastcore_at.kernels.network.tiles import wide_type
 from fastcore_at.kernels.operator import runs_triton
@@ -49,15 +49,18 @@ def _is_transformed() -> bool:
 
 
 class Fuser:
-    """`watched` is a module whose output the programs return as the features."""
+    """`watched` is a module whose output the programs return as the features.
 
-    def __init__(self, model: nn.Module, watched: nn.Module | None = None) -> None:
-        self.model, self._watched = model, watched
+    Each of `taps` rewrites a module's output.
+    """
+
+    def __init__(self, model: nn.Module, watched: nn.Module | None = None, taps: Taps | None = None) -> None:
+        self.model, self._watched, self._taps = model, watched, taps
         self._programs: OrderedDict[Hashable, tuple[Snapshot, Program | None]] = OrderedDict()
         self._traces_in_a_row = 0
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Fuser, (self.model, self._watched)
+        return Fuser, (self.model, self._watched, self._taps)
 
     def program(self, images: Any, dtype: torch.dtype) -> Program | None:
         """None if this call should run the plain model."""
@@ -82,7 +85,7 @@ class Fuser:
 
     def _build(self) -> Program | None:
         try:
-            program = Program(trace(self.model, self._watched))
+            program = Program(trace(self.model, self._watched, self._taps))
         except UntraceableError:
             return None
         except Exception as error:

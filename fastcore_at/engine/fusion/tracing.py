@@ -5,7 +5,7 @@ import contextlib
 import operator
 import random
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,6 +15,8 @@ from torch import Tensor, fx, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from fastcore_at.engine.fusion.snapshot import Snapshot, is_intercepted
+
+Taps = Mapping[nn.Module, Callable[[Tensor], Tensor]]
 
 _CONTAINERS = (list, dict, set)
 _IN_PLACE = ("iadd", "isub", "imul", "itruediv", "ifloordiv", "imod", "ipow", "iand", "ior", "ixor")
@@ -110,8 +112,10 @@ def _ambient_state() -> tuple[object, ...]:
 class _Tracer(fx.Tracer):
     proxy_buffer_attributes = True
 
-    def __init__(self, opaque: dict[type, str], watched: nn.Module | None) -> None:
+    def __init__(self, opaque: dict[type, str], watched: nn.Module | None, taps: Taps) -> None:
         super().__init__()
+        self._taps = taps
+        self.tapped: set[nn.Module] = set()
         self._opaque, self._watched, self._ambient = opaque, watched, _ambient_state()
         self.culprit: nn.Module | None = None
         self.watched_output: fx.Node | None = None
@@ -139,6 +143,9 @@ class _Tracer(fx.Tracer):
         except Exception:
             self.culprit = m if self.culprit is None else self.culprit
             raise
+        if m in self._taps:
+            result = self.create_proxy("call_function", self._taps[m], (result,), {})
+            self.tapped.add(m)
         if m is self._watched:
             # A copy, since an in-place activation may follow.
             self.watched_output = result.clone().node
@@ -182,12 +189,12 @@ def _identities(container: Any) -> list[int]:
     return list(map(id, [*container, *container.values()] if isinstance(container, dict) else container))
 
 
-def trace(model: nn.Module, watched: nn.Module | None = None) -> Trace:
+def trace(model: nn.Module, watched: nn.Module | None = None, taps: Taps | None = None) -> Trace:
     if is_intercepted(model):
         raise UntraceableError("it has hooks, or its forward has been replaced")
     opaque: dict[type, str] = {}
     while True:
-        root, tracer = Root(model), _Tracer(opaque, watched)
+        root, tracer = Root(model), _Tracer(opaque, watched, taps or {})
         try:
             with _without_side_effects(model), _NothingComputed(), _no_type_tests():
                 graph = tracer.trace(root)
@@ -197,4 +204,6 @@ def trace(model: nn.Module, watched: nn.Module | None = None) -> Trace:
                 raise UntraceableError(reason) from error
             opaque[type(tracer.culprit)] = reason
         else:
+            if taps and tracer.tapped != taps.keys():
+                raise UntraceableError("a tapped module lies inside one that is called whole")
             return Trace(root, graph, opaque, watched is not None, tracer.watched_output)

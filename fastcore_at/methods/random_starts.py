@@ -1,0 +1,79 @@
+"""Methods that differ only in their start, their step and their number of steps."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from fastcore_at.methods.attacked import Attacked
+from fastcore_at.methods.batch import per_sample
+from fastcore_at.methods.sources import CYCLIC_30, LAW_PAPER, STANDARDIZED, FastAtProtocol
+from fastcore_at.options import Share
+
+
+class Fgsm(Attacked):
+    summary = "One sign step from the clean image; it overfits catastrophically"
+    paper = "Goodfellow et al., Explaining and Harnessing Adversarial Examples, 2015"
+
+
+class FgsmNr(Attacked):
+    summary = "A step of eps/2 from a normal start"
+    paper = LAW_PAPER
+
+    init = "normal"
+    init_scale = 0.5
+    step_scale = 0.5
+
+
+class FgsmBr(Attacked):
+    summary = "A step of eps from a Bernoulli start; the base of the LAW paper's ablations"
+    paper = LAW_PAPER
+
+    init = "bernoulli"
+    init_scale = 0.5
+
+
+class FgsmRs(Attacked):
+    summary = "A step of 1.25 eps from a uniform start, on a short cyclic schedule"
+    paper = "Wong et al., Fast is better than free: Revisiting adversarial training, 2020"
+    recipe = {"schedule": "cyclic", "epochs": 15}
+    presets = STANDARDIZED
+
+    init = "uniform"
+    step_scale = 1.25
+
+
+class NFgsm(Attacked):
+    summary = "Noise of 2 eps and a step of eps, with no projection"
+    paper = "de Jorge et al., Make Some Noise: Reliable and Efficient Single-Step Adversarial Training, 2022"
+    recipe = CYCLIC_30
+    presets = STANDARDIZED
+
+    init = "uniform"
+    init_scale = 2.0
+    project = False
+
+
+class Pgd(Attacked):
+    summary = "Ten steps of eps/4 from a uniform start"
+    paper = "Madry et al., Towards Deep Learning Models Resistant to Adversarial Attacks, 2018"
+
+    init = "uniform"
+    step_scale = 0.25
+    steps = 10
+
+
+class ZeroGrad(FastAtProtocol):
+    summary = "A step of 2 eps that leaves out each image's smallest gradients"
+    paper = "Golgooni et al., ZeroGrad: Mitigating and Explaining Catastrophic Overfitting in FGSM, 2021"
+    presets = {"cifar100": {"quantile": 0.45}}
+
+    init = "uniform"
+    step_scale = 2.0
+    quantile: Share = 0.35
+
+    def step(self, point: Tensor, gradient: Tensor, x: Tensor) -> Tensor:
+        size = gradient.abs()
+        rows = size.movedim(1, -1).flatten(1)
+        threshold = rows.kthvalue(math.ceil(self.quantile * (rows.shape[1] - 1)) + 1).values
+        return super().step(point, torch.where(size < per_sample(threshold, x), 0, gradient), x)

@@ -1,0 +1,30 @@
+"""Settings that several methods' sources share."""
+
+from typing import Any
+
+from fastcore_at.methods.attacked import Attacked
+
+LAW_PAPER = "Jia et al., Revisiting and Exploring Efficient Fast Adversarial Training via LAW"
+
+CYCLIC_30: dict[str, Any] = {"schedule": "cyclic", "epochs": 30}
+
+STANDARDIZED: dict[str, Any] = {
+    "cifar10": {"mean": (0.4914, 0.4822, 0.4465), "std": (0.2471, 0.2435, 0.2616)}
+}
+
+OWN_START: tuple[str, ...] = ("norm", "init", "init_scale")
+"""Options that are fixed in a method which makes its own Linf start."""
+
+
+class FastAtProtocol(Attacked):
+    """For the methods whose definition is taken from the FastAT benchmark's code."""
+
+    guesses = (
+        "Follows the FastAT benchmark's code, which may differ from the paper. There the schedule moves once "
+        "an epoch and the average starts after the first step; here they are each step, and before it."
+    )
+    recipe = {"schedule": "onecycle", "epochs": 100}
+
+    uniform_smoothing = 0.4
+    averaging = "ema"
+    ema_decay = 0.9995
