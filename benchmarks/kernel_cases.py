@@ -29,6 +29,8 @@ class Case:
     draw: Callable[[], Inputs]
     bytes: int
     backward: bool = False
+    stock_on_host: bool = False
+    """Whether the stock version branches on the host, so that it is neither compiled nor captured."""
 
     def call(self, function: Callable[..., Any], inputs: Inputs) -> Any:
         result = function(*inputs)
@@ -103,6 +105,12 @@ def _gather(shape: Shape, device: torch.device) -> Case:
     return Case(ours, stock.gather_batch, draw, _image_bytes(shape) * 5 // 4)
 
 
+def _auto_augment(shape: Shape, device: torch.device) -> Case:
+    ours = functools.partial(kernels.auto_augment, key=kernels.make_key(0, device=device))
+    size = 2 * _image_bytes(shape)
+    return Case(ours, stock.auto_augment, lambda: (_images(shape, device),), size, stock_on_host=True)
+
+
 def _sgd(shape: Shape, device: torch.device) -> Case:
     """On as many weights as the batch has values."""
     rates = torch.tensor([stock.RATE, stock.MOMENTUM, stock.WEIGHT_DECAY], device=device)
@@ -129,5 +137,6 @@ CASES: dict[str, Callable[[Shape, torch.device], Case]] = {
     "lipschitz_ratio-authors": functools.partial(_lipschitz, "authors"),
     "lipschitz_ratio-paper": functools.partial(_lipschitz, "paper"),
     "gather_batch": _gather,
+    "auto_augment": _auto_augment,
     "sgd_average": _sgd,
 }

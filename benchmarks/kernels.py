@@ -52,7 +52,8 @@ def _measure(case: Case, options: argparse.Namespace) -> list[Entry]:
     # Freeing an earlier graph in the middle of a capture would break it.
     gc.collect()
     sets = [case.draw() for _ in range(_input_sets(case, device))]
-    entries: dict[str, Entry] = {name: {"name": name} for name in options.contenders}
+    names = [name for name in options.contenders if not (case.stock_on_host and name == "compiled")]
+    entries: dict[str, Entry] = {name: {"name": name} for name in names}
     plain: dict[str, Action] = {}
     replays: dict[str, Action] = {}
     for name, entry in entries.items():
@@ -60,7 +61,7 @@ def _measure(case: Case, options: argparse.Namespace) -> list[Entry]:
             function = _function(name, case)
             calls: list[Action] = [functools.partial(case.call, function, inputs) for inputs in sets]
             calls[0]()
-            if on_gpu:
+            if on_gpu and (name == "ours" or not case.stock_on_host):
                 with recording() as launches:
                     replays[name] = as_graph(calls)
                 if name == "ours" and not launches:
@@ -75,7 +76,7 @@ def _measure(case: Case, options: argparse.Namespace) -> list[Entry]:
         for name, times in race(plain, entries).items():
             entry = entries[name]
             entry["call_us"] = quantiles(times, 1e6)
-            entry["gb_per_s"] = case.bytes / 1e3 / entry["device_us" if on_gpu else "call_us"]["q50"]
+            entry["gb_per_s"] = case.bytes / 1e3 / entry.get("device_us", entry["call_us"])["q50"]
             entry["share_of_copy"] = entry["gb_per_s"] / copy_bandwidth(device)
     return list(entries.values())
 

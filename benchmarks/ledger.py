@@ -3,10 +3,12 @@
 The step runs on the meta device, from the start noise to the weight gradients: the gather and the optimiser
 are left out. Every operator or kernel that would touch memory is one launch, and its bytes are its inputs
 plus its outputs. "Stock" is the same method on the plain model under bf16 autocast, eagerly.
+A method with occasional steps is counted at its usual one, and Free at all the replays of a batch.
 """
 
 import argparse
 import contextlib
+import statistics
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
@@ -20,6 +22,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map_only
 from torch.utils.flop_counter import flop_registry
 
+from benchmarks.extent import BATCHES_PER_EPOCH, EPOCHS, STEADY_BATCH
 from fastcore_at.attacks import Noise
 from fastcore_at.engine.network import ModelNetwork
 from fastcore_at.kernels import make_key
@@ -27,7 +30,7 @@ from fastcore_at.kernels.launch import Launch, recording, tensors_in
 from fastcore_at.kernels.network import gemm
 from fastcore_at.kernels.network.tuner import LIBRARY, preferring
 from fastcore_at.kernels.rehearsal import Rehearsal
-from fastcore_at.methods import METHODS, Batch, Method, Task, create_method
+from fastcore_at.methods import METHODS, Batch, Clock, Method, Task, create_method
 from fastcore_at.models import build_model
 
 aten = torch.ops.aten
@@ -124,7 +127,7 @@ class _Autocast(TorchFunctionMode):
         self._dtype = dtype
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func in (torch.conv2d, nn.functional.linear) and torch.is_autocast_enabled("cpu"):
+        if func in (torch.conv2d, nn.functional.linear, torch.prelu) and torch.is_autocast_enabled("cpu"):
             args = tree_map_only(Tensor, lambda tensor: tensor.to(self._dtype), args)
         return func(*args, **(kwargs or {}))
 
@@ -136,6 +139,12 @@ def rehearse(run: Callable[[], object], dtype: torch.dtype = torch.bfloat16) -> 
     for launch in launches:
         ledger.add_launch(launch)
     return ledger
+
+
+def usual_program(method: Method) -> str:
+    """The one that most batches of a steady epoch run. Of two that alternate, the odd batches'."""
+    clocks = (Clock(STEADY_BATCH + batch, BATCHES_PER_EPOCH, EPOCHS) for batch in range(1, 101))
+    return statistics.mode(map(method.program, clocks))
 
 
 def count_step(
@@ -154,13 +163,22 @@ def count_step(
         model = build_model(model_name, classes).to(memory_format=torch.channels_last)
         x = torch.empty(batch_size, 3, size, size, memory_format=torch.channels_last)
         y = torch.empty(batch_size, dtype=torch.int64)
-    state = method.create_state(Task(batch_size, tuple(x.shape[1:]), device, x.dtype))
-    batch = Batch(x, y, Noise(make_key(0, device=device)), y, state)
-    network = ModelNetwork(model, dtype, fuse=fuse, fp8=fp8)
+    noise, network = Noise(make_key(0, device=device)), ModelNetwork(model, dtype, fuse=fuse, fp8=fp8)
+    output = ModelNetwork(model, x.dtype, fuse=False).constant(x, mode="eval")
+    features = output.features.shape[1] if output.has_features else None
+    task = Task(tuple(x.shape[1:]), classes, batch_size, noise, x.dtype, features, samples=batch_size)
+    clock = Clock(y.new_empty(()), BATCHES_PER_EPOCH, EPOCHS)
+    batch = Batch(x, y, noise, y, method.create_state(task), usual_program(method), clock)
 
     def step() -> None:
-        with network.step():
-            torch.autograd.grad(method.loss(network, batch).loss, list(model.parameters()))
+        for _ in range(method.updates_per_batch()):
+            with network.step():
+                outcome = method.loss(network, batch)
+                images = (outcome.input_gradient or ())[:1]
+                gradients = torch.autograd.grad(outcome.loss, [*model.parameters(), *images])
+            if outcome.input_gradient:
+                with torch.no_grad():
+                    outcome.input_gradient[1](gradients[-1])
 
     return rehearse(step, dtype)
 

@@ -31,6 +31,7 @@ def kernel_targets(result: Entry) -> list[Entry]:
     return [
         _at_least(f"speed-up over eager ({label})", timed["eager"][key]["q50"] / timed["ours"][key]["q50"], 2)
         for key, label in (("device_us", "device"), ("call_us", "Python call"))
+        if key in timed["eager"]
     ]
 
 

@@ -83,6 +83,14 @@ def gather_batch(images: Tensor, index: Tensor, pad: int, cutout: int) -> Tensor
     return (pixels * (kept / 255)[..., None]).permute(0, 3, 1, 2)
 
 
+def auto_augment(x: Tensor) -> Tensor:
+    """Image by image, since torchvision would give a whole batch the same sub-policy."""
+    from torchvision.transforms import v2
+
+    transform = v2.AutoAugment(v2.AutoAugmentPolicy.CIFAR10, fill=128)
+    return torch.stack([transform(image) for image in (x * 255).round_().byte()]) / 255
+
+
 def sgd_average(weights: Tensor, gradient: Tensor, velocity: Tensor, average: Tensor, blend: Tensor) -> None:
     # The fused optimiser is the faster one eagerly, but the compiler cannot join it to the average.
     sgd(

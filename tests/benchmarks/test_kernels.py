@@ -12,13 +12,14 @@ from fastcore_at import kernels
 
 CPU = torch.device("cpu")
 STARTS = [name for name in CASES if name.endswith("_init")]
+AUGMENTATIONS = ("gather_batch", "auto_augment")
 
 
 def test_every_public_kernel_has_a_case():
     assert {name.partition("-")[0] for name in CASES} == set(kernels.__all__) - {"make_key"}
 
 
-@pytest.mark.parametrize("name", [name for name in CASES if name not in (*STARTS, "gather_batch")])
+@pytest.mark.parametrize("name", [name for name in CASES if name not in (*STARTS, *AUGMENTATIONS)])
 def test_stock_version_gives_our_result(name):
     case, found = CASES[name]((5, 3, 9, 7), CPU), []
     for function in (case.ours, case.stock):
@@ -43,6 +44,14 @@ def test_stock_gather_crops_flips_and_cuts_as_ours_does():
     assert theirs.stride() == ours.stride()
     # Few enough outcomes that both draw them all.
     assert torch.equal(*((batch * 255).round().unique(dim=0) for batch in (ours, theirs)))
+
+
+def test_stock_auto_augment_draws_for_each_image_and_is_as_strong_as_ours():
+    case = CASES["auto_augment"]((1, 3, 16, 16), CPU)
+    x = (case.draw()[0] * 0.5).expand(600, -1, -1, -1)
+    ours, theirs = (function(x) for function in (case.ours, case.stock))
+    assert len(theirs.unique(dim=0)) > 25
+    torch.testing.assert_close((theirs - x).abs().mean(), (ours - x).abs().mean(), rtol=0.2, atol=0)
 
 
 @pytest.fixture

@@ -5,6 +5,7 @@ import torch
 
 from benchmarks import ledger
 from fastcore_at.kernels.network.normalize import normalize
+from fastcore_at.methods import METHODS, create_method
 
 
 @pytest.fixture(scope="module")
@@ -33,6 +34,21 @@ def test_the_stock_count_is_near_that_of_an_operator_trace(counts, name, launche
 
 def test_attack_passes_compute_no_weight_gradient(counts):
     assert counts["pgd"]["kernels"]["aten.convolution_backward"]["launches"] == 20
+
+
+@pytest.mark.parametrize("name", METHODS)
+def test_every_method_is_counted_at_its_passes(name):
+    method = create_method(name)
+    counted = ledger.count_step(method, "resnet8", 4, 8, fuse=False).by_name
+    one_pass = ledger.count_step(create_method("free", replays=1), "resnet8", 4, 8, fuse=False).by_name
+    forwards = counted["aten.convolution"].flops / one_pass["aten.convolution"].flops
+    # A generator and a double backward make forward convolutions of their own.
+    assert forwards > method.passes()[0] if name in ("sdi", "grad-align") else forwards == method.passes()[0]
+
+
+def test_the_usual_program_is_not_a_reset_or_an_occasional_one():
+    programs = {name: ledger.usual_program(create_method(name)) for name in METHODS}
+    assert {name for name, program in programs.items() if program != "main"} == {"gat", "nuat"}
 
 
 def test_a_launch_costs_its_inputs_and_outputs_and_a_view_nothing():

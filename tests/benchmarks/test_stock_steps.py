@@ -39,7 +39,7 @@ def batch(model, kind):
 
 def assert_same_update(method, model, tuning, monkeypatch):
     starts, draw = [], Noise.around
-    monkeypatch.setattr(Noise, "around", lambda *args: starts.append(draw(*args)) or starts[-1])
+    monkeypatch.setattr(Noise, "around", lambda *args, **kw: starts.append(draw(*args, **kw)) or starts[-1])
     twin = copy.deepcopy(model)
     ours = make_step(model, make_sgd(model), method)
     theirs = StockStep(method, twin, torch.empty(16, 3, 8, 8, dtype=torch.float64), tuning)
