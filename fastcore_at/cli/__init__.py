@@ -4,7 +4,7 @@ import sys
 
 import typer
 
-from fastcore_at.cli import evaluate, info, pack, train
+from fastcore_at.cli import evaluate, heap, info, pack, train
 from fastcore_at.errors import FastcoreError
 
 app = typer.Typer(
@@ -22,6 +22,7 @@ app.command("doctor")(info.doctor)
 
 
 def main(args: list[str] | None = None) -> None:
+    heap.keep_freed_memory()
     try:
         app(args, prog_name="fastcore-at")
     except (FastcoreError, OSError) as error:

@@ -102,7 +102,8 @@ class ModelNetwork:
     def beside(self, module: nn.Module, inputs: Tensor) -> Tensor:
         if module not in self._others:
             self._others[module] = accelerate(module) if self._fuser else module
-        with self._autocast(inputs.device):
+        # Its weights may change within the step.
+        with self._autocast(inputs.device, caching=False):
             return at_least_fp32(self._others[module](inputs))
 
     def _differentiate(self, value: Tensor, tensors: Sequence[Tensor], **options: bool) -> list[Tensor]:
@@ -119,10 +120,11 @@ class ModelNetwork:
             self._one = torch.ones_like(value)
         return self._one
 
-    def _autocast(self, device: torch.device) -> torch.autocast:
-        # Autocast's cache of cast weights would go stale inside a graph.
+    def _autocast(self, device: torch.device, caching: bool = True) -> torch.autocast:
+        # So the CPU's plain model casts once a step. A cast made without a gradient must not be kept.
+        caches = device.type == "cpu" and self._weights is not None and torch.is_grad_enabled() and caching
         kind = "cuda" if device.type == "cuda" else "cpu"
-        return torch.autocast(kind, self._dtype, enabled=self._dtype.itemsize < 4, cache_enabled=False)
+        return torch.autocast(kind, self._dtype, enabled=self._dtype.itemsize < 4, cache_enabled=caches)
 
     def _run(
         self,

@@ -2,8 +2,8 @@
 
 from collections import OrderedDict
 
+import torch
 from torch import Tensor, nn
-from torch.nn import functional as F
 
 from fastcore_at.models.resnet import conv, pool, stages
 
@@ -23,9 +23,9 @@ class PreActBlock(nn.Module):
         return nn.Sequential(projection)
 
     def forward(self, x: Tensor) -> Tensor:
-        hidden = F.relu(self.bn1(x))
+        hidden = torch.relu_(self.bn1(x))
         shortcut = getattr(self, self.projection_name)(hidden) if self.projects else x
-        return self.conv2(F.relu(self.bn2(self.conv1(hidden)))) + shortcut
+        return self.conv2(torch.relu_(self.bn2(self.conv1(hidden)))).add_(shortcut)
 
 
 class WideBlock(PreActBlock):
@@ -47,7 +47,7 @@ class PreActResNet18(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         x = self.layer4(self.layer3(self.layer2(self.layer1(self.conv1(x)))))
-        return self.linear(pool(F.relu(self.bn(x))))
+        return self.linear(pool(torch.relu_(self.bn(x))))
 
 
 class WideResNet(nn.Module):
@@ -65,4 +65,4 @@ class WideResNet(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         x = self.block3(self.block2(self.block1(self.conv1(x))))
-        return self.fc(pool(F.relu(self.bn1(x))))
+        return self.fc(pool(torch.relu_(self.bn1(x))))

@@ -2,8 +2,8 @@
 
 from collections.abc import Callable, Sequence
 
+import torch
 from torch import Tensor, nn
-from torch.nn import functional as F
 
 
 def conv(inputs: int, outputs: int, size: int, stride: int = 1) -> nn.Conv2d:
@@ -28,8 +28,8 @@ class BasicBlock(nn.Module):
         self.shortcut = _shortcut(inputs, outputs, stride)
 
     def forward(self, x: Tensor) -> Tensor:
-        hidden = F.relu(self.bn1(self.conv1(x)))
-        return F.relu(self.bn2(self.conv2(hidden)) + self.shortcut(x))
+        hidden = torch.relu_(self.bn1(self.conv1(x)))
+        return torch.relu_(self.bn2(self.conv2(hidden)).add_(self.shortcut(x)))
 
 
 class Bottleneck(nn.Module):
@@ -42,9 +42,9 @@ class Bottleneck(nn.Module):
         self.shortcut = _shortcut(inputs, outputs, stride)
 
     def forward(self, x: Tensor) -> Tensor:
-        hidden = F.relu(self.bn1(self.conv1(x)))
-        hidden = F.relu(self.bn2(self.conv2(hidden)))
-        return F.relu(self.bn3(self.conv3(hidden)) + self.shortcut(x))
+        hidden = torch.relu_(self.bn1(self.conv1(x)))
+        hidden = torch.relu_(self.bn2(self.conv2(hidden)))
+        return torch.relu_(self.bn3(self.conv3(hidden)).add_(self.shortcut(x)))
 
 
 Block = Callable[[int, int, int], nn.Module]
@@ -78,7 +78,7 @@ class ResNet(nn.Module):
         self.linear = nn.Linear(widths[-1], num_classes)
 
     def forward(self, x: Tensor) -> Tensor:
-        x = F.relu(self.bn1(self.conv1(x)))
+        x = torch.relu_(self.bn1(self.conv1(x)))
         for name in self.stage_names:
             x = getattr(self, name)(x)
         return self.linear(pool(x))

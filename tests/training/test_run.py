@@ -230,3 +230,11 @@ def test_any_shape_and_type_of_image(shape, dtype, train):
     run = train(data=ImageSet(images.astype(dtype), np.arange(40) % 2), norm="l2", epochs=1)
     assert fat.load(run)(torch.rand(3, shape[2], *shape[:2])).shape == (3, 2)
     assert json.loads(run.metrics_path.read_text())["format_version"] == run.config["format_version"] == 1
+
+
+def test_the_example_method_learns_and_the_docs_show_it_as_it_is(train, graphs):
+    run = train(method="examples.my_method:Remembered", data="digits", epochs=2, batch_size=64, tie_weight=2)
+    assert run.best.validation["clean"] > 80 and run.history[-1]["train"]["tie"] > 0
+    root = Path(__file__).parents[2]
+    code = (root / "examples" / "my_method.py").read_text().partition("class ")[2]
+    assert code in (root / "docs" / "own-methods.md").read_text()
