@@ -17,7 +17,8 @@ class Aaer(FgsmRs):
         "Regularization, 2023"
     )
     guesses = (
-        "As in the released CIFAR code, the loss-gap term has no gradient. The weights are for eps 8/255."
+        "As in the released CIFAR code, the loss-gap term has no gradient, so loss_gap_weight changes only "
+        "the logged loss. The weights are for eps 8/255."
     )
     recipe = CYCLIC_30
     presets = {**STANDARDIZED, "cifar100": {"loss_gap_weight": 3.5}}

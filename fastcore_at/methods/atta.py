@@ -14,11 +14,14 @@ from fastcore_at.options import Count, NonNegative
 class Atta(Attacked):
     summary = "Starts from the sample's last perturbation, moved with its crop and flip"
     paper = "Zheng et al., Efficient Adversarial Training with Transferable Adversarial Examples, 2020"
-    guesses = "The code divides its mean loss by the batch size again; this does not."
+    guesses = (
+        "The code divides its mean loss by the batch size again; this does not. Its step of 0.015 at eps "
+        "0.031 scales with eps, as does the noise of a reset. Resets and rate drops count epochs from 1."
+    )
     recipe = {
         "epochs": 38,
         "batch_size": 64,
-        "milestones": (30 / 38, 36 / 38),
+        "milestones": (29 / 38, 35 / 38),
         "weight_decay": 2e-4,
         "fill": 0.5,
     }

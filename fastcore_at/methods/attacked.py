@@ -54,6 +54,10 @@ class Attacked(Method):
             raise InputError("min_max and fit_on=clean need a regularizer, with reference=clean.")
         if self.regularizer == "none" and self.regularizer_weight:
             raise InputError("regularizer_weight needs a regularizer.")
+        if self.regularizer == "none":
+            self.refuse_unused("a regularizer", "reference")
+        if self.init == "zero" and type(self).start is Attacked.start:
+            self.refuse_unused("a random init", "init_scale")
         if self.regularizer != "none" and self.regularizer_weight is None:
             object.__setattr__(self, "regularizer_weight", REGULARIZERS[self.regularizer].weight)
 
@@ -91,18 +95,22 @@ class Attacked(Method):
 
     def attack_from(self, network: Network, batch: Batch, start: Tensor) -> Attack:
         clean = network(batch.x) if self.min_max else None
+        rival = clean.detach() if clean and self.regularizes_attack(batch) else None
 
         def objective(point: Tensor, output: Output) -> Tensor:
             value = self.attack_objective(output.logits, batch)
-            if clean is None or not self.regularizes_attack(batch):
+            if rival is None:
                 return value
-            term = REGULARIZERS[self.regularizer].term(output, clean.detach(), point, batch.x)
+            term = REGULARIZERS[self.regularizer].term(output, rival, point, batch.x)
             return value + self.weight(batch) * term
 
         def climb(point: Tensor, keep: bool) -> tuple[Tensor, Output]:
-            return network.gradient(
+            gradient, output = network.gradient(
                 functools.partial(objective, point), point, mode=self.attack_mode, keep=keep
             )
+            if rival and (slope := REGULARIZERS[self.regularizer].image_slope):
+                gradient = gradient + self.weight(batch) * slope(output.detach(), rival, point, batch.x)
+            return gradient, output
 
         gradient, at_start = climb(start, self.keeps_start())
         point = self.step(start, gradient, batch.x)

@@ -22,6 +22,8 @@ from fastcore_at.options import NonNegative, Positive, Share, option_types
 Averaging = Literal["none", "ema", "se-ema", "auto-ema"]
 Settings = Mapping[str, Any]
 
+GATE_OPTIONS = ("gate_threshold", "gate_offset", "gate_inclusive")
+
 
 @dataclass(frozen=True)
 class Outcome:
@@ -93,6 +95,17 @@ class Method(ABC):
 
     def __post_init__(self) -> None:
         Threat(self.eps, self.norm)
+        if self.averaging == "none":
+            self.refuse_unused("averaging", "ema_decay")
+        if self.averaging != "auto-ema":
+            self.refuse_unused("averaging=auto-ema", *GATE_OPTIONS)
+
+    def refuse_unused(self, missing: str, *names: str) -> None:
+        """Options that do nothing without `missing` must keep their default, or the value of a preset."""
+        for option in dataclasses.fields(self):
+            usual = [option.default, *(preset.get(option.name) for preset in self.presets.values())]
+            if option.name in names and getattr(self, option.name) not in usual:
+                raise InputError(f"{option.name} does nothing without {missing}.")
 
     @abstractmethod
     def loss(self, network: Network, batch: Batch) -> Outcome: ...

@@ -18,6 +18,8 @@ class Ckpt(FgsmRs):
     guesses = "The attack runs in eval mode, as the source's attack library is thought to set it."
     recipe = {**CYCLIC_30, "lr": 0.3}
     presets = {}
+    # A mixed image has no one label to be misclassified against.
+    fixed = ("mix",)
 
     attack_mode = "eval"
     checkpoints: Count = 3

@@ -14,6 +14,10 @@ from fastcore_at.options import NonNegative
 
 class Smooth(FastAtProtocol):
     paper = "Zhao et al., Fast Adversarial Training with Smooth Convergence, 2023"
+    guesses = (
+        f"{FastAtProtocol.guesses} The reference loss acts from the third epoch to the last but one, in a "
+        "run of any length. rs-cs reuses its pass at the start, which the code repeats."
+    )
 
     smoothing = 0.4
     tolerance: NonNegative = 0.03

@@ -18,7 +18,10 @@ class Elle(Attacked):
         "Abad Rocamora et al., Efficient Local Linearity Regularization to Overcome Catastrophic "
         "Overfitting, 2024"
     )
-    guesses = "ELLE-A's deviation is the population's. The code's extra clean pass, for logging, is left out."
+    guesses = (
+        "ELLE-A's deviation is the population's. The code's extra clean pass, for logging, is left out. "
+        "The default linearity_weight is the authors' for Linf; they give none for L2."
+    )
     recipe = CYCLIC_30
 
     box: bool = False

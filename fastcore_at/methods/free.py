@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from fastcore_at.methods.base import Method, Outcome
+from fastcore_at.methods.base import GATE_OPTIONS, Method, Outcome
 from fastcore_at.methods.batch import Batch
 from fastcore_at.methods.network import Network
 from fastcore_at.methods.sources import STANDARDIZED
@@ -17,6 +17,8 @@ class Free(Method):
     guesses = "Follows the CIFAR-10 code of Wong et al., which boxes the perturbation only after its step."
     recipe = {"schedule": "cyclic", "epochs": 10, "lr": 0.04}
     presets = STANDARDIZED
+    # No pass comes before the attack, so the gate has nothing to compare with.
+    fixed = GATE_OPTIONS
 
     replays: Count = 8
 

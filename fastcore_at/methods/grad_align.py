@@ -9,11 +9,17 @@ from fastcore_at.methods.network import Network
 from fastcore_at.methods.sources import CYCLIC_30
 from fastcore_at.options import NonNegative
 
+# Below this length, the backward pass through the cosine comes near to overflowing fp32.
+_SHORTEST = 1e-15
+
 
 class GradAlign(Attacked):
     summary = "FGSM plus the misalignment of two input gradients; needs a double backward"
     paper = "Andriushchenko and Flammarion, Understanding and Improving Fast Adversarial Training, 2020"
-    guesses = "alignment_weight is for eps 8/255. The authors use 0.632 at 12/255, and 2 at 16/255."
+    guesses = (
+        "alignment_weight is for eps 8/255. The authors use 0.632 at 12/255, and 2 at 16/255. "
+        "A gradient shorter than 1e-15 counts as zero, and its sample is left out."
+    )
     recipe = {**CYCLIC_30, "lr": 0.3, "peak_at": 0.4, "cycle_momentum": False}
 
     alignment_weight: NonNegative = 0.2
@@ -26,12 +32,14 @@ class GradAlign(Attacked):
     def loss(self, network: Network, batch: Batch) -> Outcome:
         attack = self.attack(network, batch)
         elsewhere = self.threat.start(batch.x, "uniform", batch.noise, box=False)
-        second = network.differentiable_gradient(
-            lambda out: self.attack_objective(out.logits, batch), elsewhere
-        )
+        # Batch norm saves its running statistics, unread, and autograd objects when a fused pass moves them.
+        with torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, lambda saved: saved):
+            second = network.differentiable_gradient(
+                lambda out: self.attack_objective(out.logits, batch), elsewhere
+            )
         axes = tuple(range(1, second.ndim))
         sizes = [torch.linalg.vector_norm(gradient, dim=axes) for gradient in (attack.gradient, second)]
-        counted = (sizes[0] > 0) & (sizes[1] > 0)
+        counted = (sizes[0] > _SHORTEST) & (sizes[1] > _SHORTEST)
         cosines = (
             (attack.gradient * second).sum(axes) / sizes[0].where(counted, 1) / sizes[1].where(counted, 1)
         )

@@ -9,7 +9,10 @@ from fastcore_at.options import NonNegative
 
 
 class Guided(FgsmBr):
-    guesses = "The code repeats the clean pass after the attack, which moves only the running statistics."
+    guesses = (
+        "The code repeats the clean pass after the attack, which moves only the running statistics; this "
+        "does not. The weight's schedule, given for 100 epochs, stretches with the run."
+    )
 
     attack_mode = "eval"
     min_max: bool = True

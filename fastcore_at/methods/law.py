@@ -7,6 +7,10 @@ _MANY_CLASSES = {"reference": "start", "gate_threshold": 0.55, "gate_offset": 1.
 
 class Law(FgsmBr):
     summary = "FGSM-LAW with its authors' released settings"
+    guesses = (
+        "Follows the released scripts where they differ from the paper. Which settings made the paper's "
+        "tables is not known. Data without a preset takes CIFAR-10's, with Cutout an eighth of the side."
+    )
     recipe = {"cutout": 1 / 8, "milestones": (99 / 110, 104 / 110)}
     presets = {
         "cifar100": {

@@ -18,7 +18,10 @@ class Liet(FastAtProtocol):
         "Pan et al., Mitigating Catastrophic Overfitting in Fast Adversarial Training via Label "
         "Information Elimination, 2025"
     )
-    guesses = f"{FastAtProtocol.guesses} Above eps 8/255 its noise doubles and its step is not projected."
+    guesses = (
+        f"{FastAtProtocol.guesses} Above eps 8/255 its noise doubles and its step is not projected. "
+        "The weight's ramp, given for 100 epochs, stretches with the run."
+    )
     presets = {"cifar100": {"smoothing": 0.8, "regularizer_weight": 200.0}}
     fixed = (*OWN_START, "project")
 

@@ -35,6 +35,11 @@ class PriorStart(Attacked):
     smoothing = 0.4
     attack_loss = "smoothed"
 
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.prior != "mep":
+            self.refuse_unused("prior=mep", "prior_momentum")
+
     def create_state(self, task: Task) -> State:
         if self.prior == "bp":
             return {"start": task.images(task.batch_size)}
@@ -73,7 +78,11 @@ class PriorStart(Attacked):
 class Pgi(PriorStart):
     summary = "FGSM-PGI: a stored start (prior=mep, ep or bp) and a penalty on the logits' change"
     paper = "Jia et al., Prior-Guided Adversarial Initialization for Fast Adversarial Training, 2022"
-    guesses = "Only mep was released; ep and bp take its settings, and bp resets at an epoch's first batch."
+    guesses = (
+        "Only mep was released; ep and bp take its settings, and bp resets at an epoch's first batch. "
+        "A sample is reset when the epoch reaches it. Tiny ImageNet uses mep too, since the released script "
+        "for it does not run. Data without a preset takes CIFAR-10's reset_every."
+    )
     presets = {"cifar100": {"reset_every": 10}, "tiny-imagenet": {"reset_every": 10}}
 
     regularizer = "logit-mse"
@@ -82,7 +91,10 @@ class Pgi(PriorStart):
 
 class Pco(PriorStart):
     summary = "FGSM-PCO: fits a blend of the last attack and this one, weighted by confidence"
-    paper = "Wang et al., Preventing Catastrophic Overfitting in Fast Adversarial Training, 2024"
+    paper = (
+        "Wang et al., Preventing Catastrophic Overfitting in Fast Adversarial Training: A Bi-level "
+        "Optimization Perspective, 2024"
+    )
     guesses = "The running statistics see the start, the attack and the blend, in that order."
     fixed = (
         *OWN_START,

@@ -28,6 +28,10 @@ class FgsmNr(Attacked):
 class FgsmBr(Attacked):
     summary = "A step of eps from a Bernoulli start; the base of the LAW paper's ablations"
     paper = LAW_PAPER
+    guesses = (
+        "The paper's ablations have no released code. Mixup and CutMix draw one share a batch from U(0, 1), "
+        "ema_decay is 0.999, and the guided and nuclear weights are those of gat and nuat."
+    )
 
     init = "bernoulli"
     init_scale = 0.5
@@ -57,6 +61,7 @@ class NFgsm(Attacked):
 class Pgd(Attacked):
     summary = "Ten steps of eps/4 from a uniform start"
     paper = "Madry et al., Towards Deep Learning Models Resistant to Adversarial Attacks, 2018"
+    guesses = "The 110-epoch form of Rice et al.'s recipe, without the two extra passes of their loop."
 
     init = "uniform"
     step_scale = 0.25
@@ -65,7 +70,10 @@ class Pgd(Attacked):
 
 class ZeroGrad(FastAtProtocol):
     summary = "A step of 2 eps that leaves out each image's smallest gradients"
-    paper = "Golgooni et al., ZeroGrad: Mitigating and Explaining Catastrophic Overfitting in FGSM, 2021"
+    paper = (
+        "Golgooni et al., ZeroGrad: Mitigating and Explaining Catastrophic Overfitting in FGSM Adversarial "
+        "Training, 2021"
+    )
     presets = {"cifar100": {"quantile": 0.45}}
 
     init = "uniform"

@@ -11,6 +11,7 @@ from torch.nn import functional as F
 from fastcore_at.kernels import lipschitz_ratio
 from fastcore_at.kernels.lipschitz import Form
 from fastcore_at.kernels.proof import full_precision
+from fastcore_at.methods.batch import per_sample
 from fastcore_at.methods.network import Output
 
 Name = Literal["none", "lipschitz", "lipschitz-paper", "guided", "nuclear", "logit-mse", "jensen-shannon"]
@@ -23,12 +24,27 @@ class Regularizer(NamedTuple):
     term: Callable[[Output, Output, Tensor, Tensor], Tensor]
     """Of the two outputs and the two batches of images, the adversarial one first."""
     weight: float
+    image_slope: Callable[[Output, Output, Tensor, Tensor], Tensor] | None = None
+    """The part of the gradient in the adversarial images that does not pass through the network."""
 
 
 def _lipschitz(form: Form) -> Callable[[Output, Output, Tensor, Tensor], Tensor]:
     return lambda adv, ref, x_adv, x_ref: lipschitz_ratio(
         adv.logits, ref.logits, adv.features, ref.features, x_adv, x_ref, form
     )
+
+
+def _lipschitz_slope(adv: Output, ref: Output, x_adv: Tensor, x_ref: Tensor) -> Tensor:
+    shift, ratio = x_adv - x_ref, _lipschitz("authors")(adv, ref, x_adv, x_ref)
+    return shift * (-2 / shift.numel() * ratio / (shift.square().mean() + 0.125))
+
+
+def _lipschitz_paper_slope(adv: Output, ref: Output, x_adv: Tensor, x_ref: Tensor) -> Tensor:
+    shift = x_adv - x_ref
+    distance = shift.square().sum(tuple(range(1, shift.ndim)))
+    moved = (adv.logits - ref.logits).square().sum(1) + (adv.features - ref.features).square().sum(1)
+    factor = torch.where(distance > 1e-12, -2 / len(shift) * moved / distance.square(), 0)
+    return shift * per_sample(factor, shift)
 
 
 def _guided(adv: Output, ref: Output, *_: Tensor) -> Tensor:
@@ -53,8 +69,8 @@ def _jensen_shannon(adv: Output, ref: Output, *_: Tensor) -> Tensor:
 
 
 REGULARIZERS = {
-    "lipschitz": Regularizer(_lipschitz("authors"), 12.0),
-    "lipschitz-paper": Regularizer(_lipschitz("paper"), 14.0),
+    "lipschitz": Regularizer(_lipschitz("authors"), 12.0, _lipschitz_slope),
+    "lipschitz-paper": Regularizer(_lipschitz("paper"), 14.0, _lipschitz_paper_slope),
     "guided": Regularizer(_guided, 10.0),
     "nuclear": Regularizer(_nuclear, 4.5),
     "logit-mse": Regularizer(lambda adv, ref, *_: F.mse_loss(adv.logits, ref.logits), 10.0),

@@ -4,7 +4,10 @@ from typing import Any
 
 from fastcore_at.methods.attacked import Attacked
 
-LAW_PAPER = "Jia et al., Revisiting and Exploring Efficient Fast Adversarial Training via LAW"
+LAW_PAPER = (
+    "Jia et al., Revisiting and Exploring Efficient Fast Adversarial Training via LAW: Lipschitz "
+    "Regularization and Auto Weight Averaging, 2024"
+)
 
 CYCLIC_30: dict[str, Any] = {"schedule": "cyclic", "epochs": 30}
 

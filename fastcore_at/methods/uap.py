@@ -16,7 +16,11 @@ from fastcore_at.options import Count, NonNegative, Positive
 
 class Uap(FastAtProtocol):
     summary = "FGSM-UAP: one shared pattern is the start, with a penalty on the logits' change"
-    paper = "Pan et al., Adversarial Initialization with Universal Adversarial Perturbation, 2024"
+    paper = (
+        "Pan et al., Adversarial Initialization with Universal Adversarial Perturbation: A New Approach to "
+        "Fast Adversarial Training, 2024"
+    )
+    guesses = f"{FastAtProtocol.guesses} The patterns' bound, 10/255 there, scales with eps."
     fixed = OWN_START
 
     attack_loss = "smoothed"
@@ -71,6 +75,7 @@ class Cuap(Uap):
 
 class Fuap(Uap):
     summary = "FGSM-FUAP: as uap, with a pattern for each cluster that a small head finds in the features"
+    guesses = f"{Uap.guesses} The head has one output a class, where the Tiny ImageNet settings give it 300."
     presets = {"cifar100": {"slots": 200}, "tiny-imagenet": {"slots": 200}}
 
     slots: Count = 50
