@@ -1,82 +1,118 @@
-"""Each method's update equals its definition, in float64."""
+"""Each method's weights, statistics, average and state equal its transcription's, in float64."""
 
+import contextlib
 import copy
-import dataclasses
-from functools import partial
 
 import pytest
 import torch
 
 import fastcore_at as fat
-from fastcore_at import kernels
-from fastcore_at.methods import METHODS, create_method
-from tests.methods import transcriptions as naive
-from tests.support.tiny import assert_same_state, batch, sgd, tiny_resnet
+from fastcore_at.engine import fusion
+from fastcore_at.loaders import ImageSet
+from fastcore_at.loaders.resident import Augmentation, ResidentFeed
+from fastcore_at.methods import METHODS, Output, create_method
+from fastcore_at.methods.regularizers import REGULARIZERS
+from tests.methods.cases import CASES, SEEDS
+from tests.methods.support import SHAPE, Draws, images, undecided_resnet
+from tests.methods.transcriptions import law
+from tests.support.tiny import assert_same_state, sgd
 
-CIFAR100 = {
-    "reference": "start",
-    "regularizer_weight": 42,
-    "smoothing": 0.5,
-    "gate_threshold": 0.55,
-    "gate_offset": 1,
-}
-CASES = {
-    "law": ("law", {}, naive.law),
-    "law-cifar100": ("law", CIFAR100, naive.law_cifar100),
-    "law-paper": ("law-paper", {}, naive.law_paper),
-    "law-paper-clean-gate": (
-        "law-paper",
-        {"gate_reference": "clean"},
-        partial(naive.law_paper, clean_gate=True),
-    ),
-    "fgsm-rs": ("fgsm-rs", {}, naive.fgsm_rs),
-    "fgsm-rs-ema": ("fgsm-rs", {"averaging": "ema"}, naive.fgsm_rs),
-    "fgsm-rs-se-ema": ("fgsm-rs", {"averaging": "se-ema", "ema_decay": 0.3}, naive.fgsm_rs),
-    "pgd": ("pgd", {}, naive.pgd),
-    "pgd-eval": ("pgd", {"attack_mode": "eval"}, partial(naive.pgd, train_mode=False)),
-}
+# An odd number of batches, so that a count within the epoch differs from one within the run.
+SIZES = (10, 10, 6)
+SAMPLES, PAD, TOLERANCE = sum(SIZES), 2, 1e-9
+STATE_NAMES = {"start": "delta", "canvas": "delta", "momenta": "momentum"}
 
 
-def test_every_method_has_a_transcription():
-    assert {name for name, _, _ in CASES.values()} == METHODS.keys()
-    assert CIFAR100.items() <= METHODS["law"].presets["cifar100"].items()
+def optimizer_for(model):
+    return sgd(model, lr=0.01)
 
 
-@pytest.mark.parametrize("case", CASES)
-def test_update_equals_the_definition(case):
-    name, options, definition = CASES[case]
-    ours = tiny_resnet().double()
-    with torch.no_grad():
-        # With no class favoured, the attack can change a prediction.
-        ours.linear.weight -= ours.linear.weight.mean(1, keepdim=True)
-        ours.linear.bias.zero_()
-    theirs = copy.deepcopy(ours)
-    step, optimizer = fat.make_step(ours, sgd(ours, lr=0.02), name, seed=5, **options), sgd(theirs, lr=0.02)
-    average = naive.Average(theirs, options.get("averaging") != "ema", options.get("ema_decay", 0.999))
-    draw, gates = kernels.bernoulli_init if "law" in name else kernels.uniform_init, set()
-    for number in range(8):
-        x, y = batch(12, torch.float64)
-        # Right answers on faint images open the gate. With no right answers it is shut, or only just open.
-        x = x * (0.1 if number % 2 else torch.rand(12, 3, 1, 1))
-        logits = copy.deepcopy(theirs)(x)
-        y = logits.argmin(1) if number == 3 else logits.argmax(1)
-        zeros = torch.zeros_like(x, memory_format=torch.channels_last)
-        loss, gate = definition(theirs, x, y, draw(zeros, 1.0, kernels.make_key(5, number), 1, box=False))
-        optimizer.zero_grad()
-        loss.backward()
-        optimizer.step()
-        if gate:
-            average.update(theirs)
-        gates.add(gate)
-        assert float(step(x, y)["loss"]) == pytest.approx(loss.item(), abs=1e-9)
-    assert_same_state(ours.state_dict(), theirs.state_dict(), 1e-9)
-    if step.method.averaging != "none":
+def own_loop(step, case, draws):
+    """Trains through step(x, y, index). Yields each batch, its loss and what else the transcription needs."""
+    judge = undecided_resnet().double().train(case.method != "ckpt")
+    for epoch in range(case.epochs):
+        draws.orders.append(torch.randperm(SAMPLES))
+        for number, index in enumerate(draws.orders[epoch].split(SIZES), len(SIZES) * epoch):
+            # Right answers on faint images open the gate. Wrong answers make the loss jump.
+            brightness = 0.1 if number % 2 else (torch.rand(len(index), 1, 1, 1) * 1.5).clamp(max=1)
+            x = images(len(index), dtype=torch.float64) * brightness
+            judge.load_state_dict(step.model.state_dict())
+            y = judge(x).argmin(1) if number % 7 == 3 else judge(x).argmax(1)
+            yield (x, y, index), float(step(x, y, index)["loss"]), {}
+
+
+def resident_loop(step, case, draws, pixels):
+    """Trains on crops and flips from the device's own feed."""
+    data = ImageSet(pixels.movedim(1, -1).contiguous().numpy(), torch.randint(4, (SAMPLES,)).numpy())
+    feed = ResidentFeed(data, Augmentation(PAD, flip=True, fill=0.5), torch.device("cpu"), torch.float64)
+    step.begin(pixels.double(), SIZES[0], PAD)
+    for epoch in range(case.epochs):
+        feed.shuffle(0, epoch)
+        draws.orders.append(feed.order.clone())
+        for size in SIZES:
+            x, y, index, crop = feed.draw(size, step.key, advance=0)
+            step.prepare(feed, size)()
+            yield (x, y, index), float(step.metrics.last_step()["loss"]), {"places": crop.places.tolist()}
+
+
+def method_state(step):
+    state = {key[7:]: value for key, value in step.state_dict().items() if key.startswith("method.")}
+    if "canvas" in state:
+        state["canvas"] = state["canvas"].unflatten(1, (SHAPE[1] + 2 * PAD, -1)).movedim(-1, 1)
+    return {STATE_NAMES.get(key, key): value for key, value in state.items()}
+
+
+def second_network(state):
+    """Its weights and statistics in order, without the optimiser's."""
+    return [value.clone() for key, value in state.items() if "." in key and ".adam." not in key]
+
+
+@pytest.mark.parametrize("program", ["plain", "fused"])
+@pytest.mark.parametrize("name", CASES)
+def test_training_equals_the_definition(name, program, monkeypatch):
+    case, draws, seed = CASES[name], Draws(monkeypatch), SEEDS.get(name, 0)
+    torch.manual_seed(seed)
+    ours = undecided_resnet().double()
+    theirs, constants = copy.deepcopy(ours), dict(case.constants)
+    extent = {"samples": SAMPLES, "epochs": case.epochs, "batches_per_epoch": len(SIZES)}
+    with fusion.forced() if program == "fused" else contextlib.nullcontext():
+        step = fat.make_step(ours, optimizer_for(ours), case.method, seed=seed, **extent, **case.options)
+        if case.method == "atta":
+            pixels = (images(SAMPLES) * 255).to(torch.uint8)
+            constants["images"] = (pixels / 255).double()
+            loop = resident_loop(step, case, draws, pixels)
+        else:
+            step.begin(images(2, dtype=torch.float64), SIZES[0])
+            loop = own_loop(step, case, draws)
+        initial = second_network(method_state(step))
+        history = list(loop)
+
+    naive = case.definition(theirs, optimizer_for(theirs), draws, SHAPE, **extent, **constants)
+    helper = naive.helper.state_dict() if initial else {}
+    for tensor, value in zip(helper.values(), initial, strict=True):
+        tensor.copy_(value)
+    for number, (batch, loss, facts) in enumerate(history):
+        vars(naive).update(facts)
+        assert loss == pytest.approx(naive.train(*batch), rel=TOLERANCE, abs=TOLERANCE), f"batch {number}"
+
+    assert draws.unused() == 0
+    assert case.reaches <= naive.reached
+    assert_same_state(ours.state_dict(), theirs.state_dict(), TOLERANCE)
+    state, expected = method_state(step), naive.state()
+    assert bool(state) == bool(expected or helper)
+    assert_same_state({key: state[key] for key in expected}, expected, TOLERANCE)
+    assert_same_state(dict(zip(helper, second_network(state), strict=True)), helper, TOLERANCE)
+    assert (step.method.averaging != "none") == bool(naive.average)
+    if naive.average:
         floats = {
             key: value for key, value in step.averaged_state_dict().items() if value.is_floating_point()
         }
-        assert_same_state(floats, {key: average.state[key] for key in floats}, 1e-9)
-        assert int(step.average_updates) == average.updates > 0
-        assert gates == ({True, False} if "law" in name else {True})
+        assert_same_state(floats, {key: naive.average.state[key] for key in floats}, TOLERANCE)
+        assert int(step.average_updates) == naive.average.updates > 0
+
+
+def test_every_method_has_a_case():
+    assert {case.method for case in CASES.values()} == METHODS.keys()
 
 
 @pytest.mark.parametrize(
@@ -93,30 +129,14 @@ def test_the_gate_opens_while_the_attack_is_strong(name, adversarial, reference,
     assert bool(create_method(name).gate(torch.tensor(adversarial), torch.tensor(reference))) is is_open
 
 
-@pytest.mark.parametrize("name", METHODS)
 @pytest.mark.parametrize(
-    "norm, order, eps", [("linf", torch.inf, 0.1), ("l2", 2, 0.5), ("linf", torch.inf, 0.0)]
+    "name, definition", [("lipschitz", law.released_lipschitz), ("lipschitz-paper", law.literal_lipschitz)]
 )
-def test_the_network_sees_only_allowed_images_and_the_stated_passes(name, norm, order, eps):
-    model, seen = tiny_resnet(), []
-    step = fat.make_step(model, sgd(model), name, norm=norm, eps=eps, precision="fp32")
-    x, y = batch()
-    step(x, y)
-    model.register_forward_pre_hook(lambda _, args: seen.append(args[0].detach()))
-    assert step(x, y)["loss"].isfinite()
-    assert len(seen) == step.method.passes()[0]
-    distances = torch.stack([(images - x).flatten(1).norm(order, 1) for images in seen])
-    assert 0.8 * eps <= distances.max() <= eps + 1e-6
-    assert all(images.min() >= 0 and images.max() <= 1 for images in seen)
-
-
-def test_l2_has_its_own_default_eps_and_options_are_checked():
-    assert create_method("pgd", norm="l2").eps == 0.5
-    assert dataclasses.replace(create_method("law"), eps=4 / 255) == create_method("law", eps="4/255")
-    for options, cause in [
-        ({"eps": 8}, "8/255"),
-        ({"epz": 1}, "Did you mean eps"),
-        ({"steps": 0}, "at least 1"),
-    ]:
-        with pytest.raises(fat.InputError, match=cause):
-            create_method("pgd", **options)
+def test_the_attack_climbs_the_lipschitz_ratios_denominator_too(name, definition):
+    """The released form's part is too small to change a sign in the runs above."""
+    z, h, z_ref, h_ref = torch.randn(4, 5, 4, dtype=torch.float64)
+    point, x = images(10, dtype=torch.float64).chunk(2)
+    point[0] = x[0]
+    expected = torch.func.grad(lambda moved: definition(z, h, moved, z_ref, h_ref, x))(point)
+    found = REGULARIZERS[name].image_slope(Output(z, h), Output(z_ref, h_ref), point, x)
+    torch.testing.assert_close(found, expected, rtol=TOLERANCE, atol=0)

@@ -1,0 +1,110 @@
+"""Each method and part, beside its transcription and the branches that a test of it must reach."""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from tests.methods.transcriptions import law, learned, penalties, starts, stored
+
+
+class Case(NamedTuple):
+    method: str
+    definition: type
+    options: Mapping = {}
+    constants: Mapping = {}
+    """The same options, as the transcription names them."""
+    reaches: set = frozenset()
+    epochs: int = 1
+
+
+def both(*names):
+    return {*names, *(f"no {name}" for name in names)}
+
+
+def regularized(regularizer, penalty, weight, min_max):
+    options = {"regularizer": regularizer, **({"min_max": True} if min_max else {"reference": "start"})}
+    return Case(
+        "fgsm-br", law.Regularized, options, {"penalty": penalty, "weight": weight, "min_max": min_max}
+    )
+
+
+GATE = both("gate")
+LAW_CIFAR100 = {
+    "reference": "start",
+    "regularizer_weight": 42,
+    "smoothing": 0.5,
+    "gate_threshold": 0.55,
+    "gate_offset": 1,
+    "ema_decay": 0.9998,
+}
+N_FGSM = {"init": "uniform", "init_scale": 2, "step_scale": 1, "project": False}
+STEADYING = both("window", "gap", "rise")
+PENALTIES = [
+    ("guided", "guided", 10),
+    ("nuclear", "nuclear", 4.5),
+    ("lipschitz", "released", 12),
+    ("lipschitz-paper", "literal", 14),
+]
+
+CASES = {
+    "law": Case("law", law.Law, reaches=GATE, epochs=2),
+    "law-cifar100": Case("law", law.LawCifar100, LAW_CIFAR100, reaches=GATE, epochs=2),
+    "law-paper": Case("law-paper", law.LawPaper, reaches=GATE, epochs=2),
+    "law-paper-clean-gate": Case(
+        "law-paper", law.LawPaper, {"gate_reference": "clean"}, {"clean_gate": True}, GATE, 2
+    ),
+    "pgd": Case("pgd", starts.Pgd),
+    "pgd-eval": Case("pgd", starts.Pgd, {"attack_mode": "eval"}, {"train_mode": False}),
+    "fgsm": Case("fgsm", starts.Fgsm),
+    "fgsm-nr": Case("fgsm-nr", starts.FgsmNr),
+    "fgsm-br": Case("fgsm-br", starts.FgsmBr),
+    "fgsm-rs": Case("fgsm-rs", starts.FgsmRs),
+    "n-fgsm": Case("n-fgsm", starts.NFgsm),
+    "atta": Case("atta", stored.Atta, {"reset_every": 3}, {"period": 3}, both("reset", "flip"), 4),
+    "pgi-mep": Case("pgi", stored.Mep, {"reset_every": 3}, {"period": 3}, both("reset"), 5),
+    "pgi-ep": Case("pgi", stored.Ep, {"prior": "ep", "reset_every": 2}, {"period": 2}, both("reset"), 3),
+    "pgi-bp": Case("pgi", stored.Bp, {"prior": "bp", "reset_every": 2}, {"period": 2}, both("reset"), 3),
+    "sdi": Case("sdi", learned.Sdi, {"generator_every": 2}, {"period": 2}, both("generator step"), 2),
+    "grad-align": Case("grad-align", penalties.GradAlign),
+    "grad-align-random-start": Case(
+        "grad-align", penalties.GradAlign, {"init": "uniform", "step_scale": 1.25}, {"random_start": True}
+    ),
+    "gat": Case("gat", penalties.Gat, reaches=both("odd batch", "late"), epochs=7),
+    "nuat": Case("nuat", penalties.Nuat, reaches=both("odd batch", "late"), epochs=11),
+    "ckpt": Case("ckpt", starts.Ckpt, reaches={f"checkpoint {j}" for j in range(4)}, epochs=3),
+    "free": Case("free", starts.Free, {"replays": 3}, {"m": 3}, epochs=2),
+    "slat": Case("slat", starts.Slat),
+    "elle": Case("elle", penalties.Elle),
+    "elle-n-fgsm": Case("elle", penalties.Elle, N_FGSM, {"noisy": True}),
+    "elle-a": Case("elle", penalties.ElleA, {"adaptive": True}, reaches=both("spike", "decay"), epochs=4),
+    "aaer": Case("aaer", penalties.Aaer, reaches=both("abnormal", "excess"), epochs=4),
+    "aaer-n-fgsm": Case(
+        "aaer",
+        penalties.Aaer,
+        N_FGSM | {"loss_gap_weight": 1.5, "variation_weight": 0.15},
+        {"on_n_fgsm": True, "lambda2": 1.5, "lambda3": 0.15},
+        both("abnormal", "excess"),
+        4,
+    ),
+    "pco": Case("pco", stored.Pco, reaches=both("reset"), epochs=2),
+    "zero-grad": Case("zero-grad", starts.ZeroGrad),
+    "rs-cs": Case("rs-cs", stored.RsCs, reaches=STEADYING, epochs=6),
+    "mep-cs": Case("mep-cs", stored.MepCs, {"reset_every": 4}, {"period": 4}, STEADYING | both("reset"), 6),
+    "uap": Case("uap", learned.Uap),
+    "cuap": Case("cuap", learned.Cuap, reaches=both("absent slot"), epochs=2),
+    "fuap": Case("fuap", learned.Fuap, reaches=both("absent slot"), epochs=2),
+    "liet": Case("liet", learned.Liet, {"refresh_every": 2}, {"period": 2}, both("refresh", "plus"), 2),
+    "liet-wide": Case("liet", learned.Liet, {"eps": 12 / 255}, {"eps": 12 / 255}, both("refresh", "plus"), 2),
+    "mixup": Case("fgsm-br", law.Mixup, {"mix": "mixup"}),
+    "cutmix": Case("fgsm-br", law.CutMix, {"mix": "cutmix"}, reaches=both("border"), epochs=2),
+    "smoothing": Case("fgsm-br", starts.FgsmBr, {"smoothing": 0.3}, {"s": 0.7}),
+    "ema": Case("fgsm-br", starts.FgsmBr, {"averaging": "ema"}, {"decay": 0.999, "ramps": False}),
+    "se-ema": Case("fgsm-br", starts.FgsmBr, {"averaging": "se-ema", "ema_decay": 0.2}, {"decay": 0.2}),
+    "auto-ema": Case(
+        "fgsm-br", starts.FgsmBr, {"averaging": "auto-ema"}, {"decay": 0.999, "threshold": 0.75}, GATE, 2
+    ),
+    **{f"{row[0]}-min": regularized(*row, min_max=False) for row in PENALTIES},
+    **{f"{row[0]}-min-max": regularized(*row, min_max=True) for row in PENALTIES},
+}
+
+# Where seed 0 does not reach every branch.
+SEEDS = {"aaer": 5, "aaer-n-fgsm": 7, "auto-ema": 2}
