@@ -8,10 +8,10 @@ import torch
 
 
 def names_from(choices: Collection[str]) -> Callable[[str], list[str]]:
-    """Parses a comma-separated list."""
+    """Parses a comma-separated list, or "all"."""
 
     def parse(text: str) -> list[str]:
-        names = list(dict.fromkeys(text.split(",")))
+        names = list(choices if text == "all" else dict.fromkeys(text.split(",")))
         if unknown := [name for name in names if name not in choices]:
             raise argparse.ArgumentTypeError(f"unknown name {unknown[0]!r}; use {', '.join(choices)}")
         return names
@@ -26,7 +26,7 @@ def add_names(
         flag,
         type=names_from(choices),
         default=default or ",".join(choices),
-        help=f"comma-separated, from: {', '.join(choices)} (default: {default or 'all'})",
+        help=f"all, or comma-separated from: {', '.join(choices)} (default: {default or 'all'})",
     )
 
 

@@ -53,6 +53,7 @@ DEFAULT_STAGES = (
 EXTRA_STAGES = (
     _benchmark("kernel-sizes", 120, "kernels --sizes odd,medium"),
     _benchmark("law-paper", 240, "steps --methods law-paper"),
+    _benchmark("methods", 3600, "steps --methods all --variants ours,bf16,tuned --rounds 7"),
     _benchmark("options", 240, "steps --methods law,pgd --variants ours,ours-checked,ours-fp8,ours-unfused"),
     _benchmark("wrn", 360, f"{_RACE} --model wrn-34-10"),
     _benchmark("resnet50", 480, f"{_RACE} --model torchvision:resnet50 --image-size 224 --classes 1000"),

@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 
 from benchmarks.stock import kernels as stock
-from benchmarks.stock.methods import EPS
+from benchmarks.stock import noise
+from benchmarks.stock.methods.base import EPS
 from fastcore_at import kernels
 from fastcore_at.kernels.lipschitz import Form
 
@@ -44,7 +45,7 @@ def _images(shape: Shape, device: torch.device) -> Tensor:
 
 
 def _near(x: Tensor) -> Tensor:
-    return stock.uniform_start(x, 2 * EPS)
+    return noise.around(x, 2 * EPS)
 
 
 def _image_bytes(shape: Shape) -> int:
@@ -71,10 +72,9 @@ def _project(shape: Shape, device: torch.device, l2: bool = False) -> Case:
     return Case(ours, stock.project_l2 if l2 else stock.project_linf, draw, 3 * _image_bytes(shape))
 
 
-def _start(
-    ours: Callable[..., Tensor], theirs: Callable[..., Tensor], shape: Shape, device: torch.device
-) -> Case:
+def _start(ours: Callable[..., Tensor], kind: noise.Kind, shape: Shape, device: torch.device) -> Case:
     keyed = functools.partial(ours, key=kernels.make_key(0, device=device))
+    theirs = functools.partial(noise.around, kind=kind)
     return Case(keyed, theirs, lambda: (_images(shape, device), EPS), 2 * _image_bytes(shape))
 
 
@@ -131,9 +131,9 @@ CASES: dict[str, Callable[[Shape, torch.device], Case]] = {
     "l2_step": functools.partial(_step, l2=True),
     "project-linf": _project,
     "project-l2": functools.partial(_project, l2=True),
-    "bernoulli_init": functools.partial(_start, kernels.bernoulli_init, stock.bernoulli_start),
-    "uniform_init": functools.partial(_start, kernels.uniform_init, stock.uniform_start),
-    "normal_init": functools.partial(_start, kernels.normal_init, stock.normal_start),
+    "bernoulli_init": functools.partial(_start, kernels.bernoulli_init, "bernoulli"),
+    "uniform_init": functools.partial(_start, kernels.uniform_init, "uniform"),
+    "normal_init": functools.partial(_start, kernels.normal_init, "normal"),
     "lipschitz_ratio-authors": functools.partial(_lipschitz, "authors"),
     "lipschitz_ratio-paper": functools.partial(_lipschitz, "paper"),
     "gather_batch": _gather,

@@ -76,7 +76,7 @@ def _measure(case: Case, options: argparse.Namespace) -> list[Entry]:
         for name, times in race(plain, entries).items():
             entry = entries[name]
             entry["call_us"] = quantiles(times, 1e6)
-            entry["gb_per_s"] = case.bytes / 1e3 / entry.get("device_us", entry["call_us"])["q50"]
+            entry["gb_per_s"] = case.bytes / 1e3 / (entry.get("device_us") or entry["call_us"])["q50"]
             entry["share_of_copy"] = entry["gb_per_s"] / copy_bandwidth(device)
     return list(entries.values())
 

@@ -22,6 +22,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map_only
 from torch.utils.flop_counter import flop_registry
 
+from benchmarks.arguments import add_names
 from benchmarks.extent import BATCHES_PER_EPOCH, EPOCHS, STEADY_BATCH
 from fastcore_at.attacks import Noise
 from fastcore_at.engine.network import ModelNetwork
@@ -202,19 +203,16 @@ def main(argv: list[str]) -> dict[str, Any]:
     cases: dict[str, Case] = {name: (name, {}, False) for name in METHODS}
     cases |= VARIANTS
     parser = argparse.ArgumentParser(prog="python -m benchmarks ledger", description=__doc__)
-    parser.add_argument("--methods", default=",".join(cases), help="comma-separated; default: all")
+    add_names(parser, "--methods", cases)
     parser.add_argument("--model", default="resnet18")
     parser.add_argument("--batch-size", type=int, default=128)
     parser.add_argument("--size", type=int, default=32, help="the images' height and width")
     parser.add_argument("--cudnn", action="store_true", help="count as if cuDNN won every convolution")
     parser.add_argument("--kernels", action="store_true", help="also print each kernel's share")
     options = parser.parse_args(argv)
-    names = options.methods.split(",")
-    if unknown := [name for name in names if name not in cases]:
-        parser.error(f"unknown method {unknown[0]!r}; use {', '.join(cases)}")
     setting = (options.model, options.batch_size, options.size)
     results: dict[str, Any] = {}
-    for name in names:
+    for name in options.methods:
         method_name, method_options, fp8 = cases[name]
         method = create_method(method_name, **method_options)
         with preferring(LIBRARY) if options.cudnn else contextlib.nullcontext():

@@ -24,12 +24,13 @@ from fastcore_at.errors import InputError
 from fastcore_at.methods import create_method
 from fastcore_at.models import build_model
 
-Batches = list[tuple[Tensor, Tensor]]
+Batches = list[tuple[Tensor, Tensor, Tensor]]
+_BATCHES = 4
 
 
 def make_parser() -> argparse.ArgumentParser:
     parser = timing_parser("steps", __doc__, burst=0.15)
-    add_names(parser, "--methods", METHODS)
+    add_names(parser, "--methods", METHODS, "law,law-paper,fgsm-rs,pgd")
     add_names(parser, "--variants", NAMES, "ours,plain,bf16,tuned")
     add_names(parser, "--compile-modes", COMPILE_MODES, "default")
     parser.add_argument("--model", default="resnet18")
@@ -47,25 +48,28 @@ def _batches(options: argparse.Namespace) -> Batches:
         (
             torch.rand(batch, size, size, 3, device=device).permute(0, 3, 1, 2),
             torch.randint(options.classes, (batch,), device=device),
+            index,
         )
-        for _ in range(4)
+        for index in torch.randperm(_BATCHES * batch, device=device).view(_BATCHES, batch)
     ]
 
 
 def _start(variant: Variant, method: str, model: nn.Module, batches: Batches, entry: Entry) -> Action:
-    """Build a variant and warm it up, noting its cold start and memory in `entry`."""
+    """Build a variant and warm up each of its programs, noting its cold start and memory in `entry`."""
     device, feed = batches[0][0].device, itertools.cycle(batches)
     meter, cached = footprint.MemoryMeter(device), footprint.cache_entries()
     model = copy.deepcopy(model).to(device)
     began = time.perf_counter()
-    take_step = variant.build(method, model, batches[0][0])
+    take_step = variant.build(method, model, batches[0][0], sum(len(x) for x, _, _ in batches))
 
     def step() -> Tensor:
         return take_step(*next(feed))
 
     seconds(step, device)
     entry.update(first_step_s=time.perf_counter() - began, caches=footprint.cache_state(cached))
-    seconds(step, device, EAGER_STEPS + 1 if device.type == "cuda" else 1)
+    periods = EAGER_STEPS + 2 if device.type == "cuda" else 1
+    # Up to the start of a period, so that memory is read at a method's occasional step.
+    seconds(step, device, max(periods * METHODS[method].period - 1, 1))
     entry.update(meter.read(step))
     return step
 
@@ -85,7 +89,7 @@ def _race(
         with recording_failure(entry):
             steps[variant.name] = _start(variant, method, model, batches, entry)
     with torch.compiler.set_stance("fail_on_recompile"):
-        samples = interleave(steps, entries, device, options.rounds, options.burst)
+        samples = interleave(steps, entries, device, options.rounds, options.burst, METHODS[method].period)
     for name, times in samples.items():
         with recording_failure(entries[name]):
             # A step on NaNs does different work, and draws less power.

@@ -4,6 +4,7 @@ from benchmarks.report import Entry
 
 _HEADLINE = ("resnet18", 128, 32)
 _HEADLINE_METHODS = ("law", "fgsm-rs", "pgd")
+_DOUBLE_BACKWARD_SPEED_UPS = {"grad-align": 1.2}
 # Model, batch size and image size. None is any.
 _SPEED_UPS: dict[tuple[str, int | None, int], float] = {
     _HEADLINE: 2.0,
@@ -19,6 +20,10 @@ def _at_least(name: str, value: float, goal: float) -> Entry:
 
 def _at_most(name: str, value: float, goal: float) -> Entry:
     return {"target": f"{name} at most {goal:g}", "value": value, "met": value <= goal}
+
+
+def _no_slower(ours: Entry, other: Entry) -> Entry:
+    return _at_least(f"speed-up over {other['name']}", other["ms"]["q50"] / ours["ms"]["q50"], 1)
 
 
 def kernel_targets(result: Entry) -> list[Entry]:
@@ -44,15 +49,20 @@ def step_targets(result: Entry, model: str, batch_size: int, image_size: int, on
     raced = any(name.startswith("tuned") for name in timed)
     headline = (model, batch_size, image_size) == _HEADLINE
     if not on_gpu:
-        judged = raced and (method, model) == ("law", "resnet18")
-        return [_at_least("speed-up over the best baseline", ours["speed_up"], 1)] if judged else []
+        if raced and (method, model) == ("law", "resnet18"):
+            targets.append(_at_least("speed-up over the best baseline", ours["speed_up"], 1))
+        if "plain" in timed:
+            targets.append(_no_slower(ours, timed["plain"]))
+        return targets
     goal = _SPEED_UPS.get((model, batch_size, image_size)) or _SPEED_UPS.get((model, None, image_size))
-    if raced and goal and method in _HEADLINE_METHODS:
-        memory = ours["peak_mb"] / timed[result["best_baseline"]]["peak_mb"]
+    if raced and goal and (headline or method in _HEADLINE_METHODS):
+        goal = _DOUBLE_BACKWARD_SPEED_UPS.get(method, goal)
         targets.append(_at_least("speed-up over the best baseline", ours["speed_up"], goal))
-        targets.append(_at_most("peak memory over the best baseline's", memory, 1))
+        if method in _HEADLINE_METHODS:
+            memory = ours["peak_mb"] / timed[result["best_baseline"]]["peak_mb"]
+            targets.append(_at_most("peak memory over the best baseline's", memory, 1))
     if headline and method == "law" and "bf16" in timed:
-        targets.append(_at_least("speed-up over bf16", timed["bf16"]["ms"]["q50"] / ours["ms"]["q50"], 1))
+        targets.append(_no_slower(ours, timed["bf16"]))
     if ours["caches"] != "partly warm":
         limit = 10 if ours["caches"] == "warm" else 60
         targets.append(_at_most(f"seconds to a first step ({ours['caches']})", ours["first_step_s"], limit))

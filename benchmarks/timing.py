@@ -30,11 +30,17 @@ def quantiles(samples: Sequence[float], scale: float = 1.0) -> Quantiles:
 
 
 def interleave(
-    actions: dict[str, Action], entries: dict[str, Entry], device: torch.device, rounds: int, burst: float
+    actions: dict[str, Action],
+    entries: dict[str, Entry],
+    device: torch.device,
+    rounds: int,
+    burst: float,
+    period: int = 1,
 ) -> dict[str, list[float]]:
     """Seconds a call in each round, in which every action runs for about `burst` seconds.
 
     The order turns from round to round, so that drift in clocks and heat hits all alike.
+    A burst is whole periods of calls, so that occasional work counts at its true rate.
     An action that raises drops out, with the error in its entry.
     """
     samples: dict[str, list[float]] = {name: [] for name in actions}
@@ -47,7 +53,7 @@ def interleave(
                 continue
             with recording_failure(entries[name]):
                 if name not in calls:
-                    calls[name] = max(1, math.ceil(burst / seconds(actions[name], device)))
+                    calls[name] = period * max(1, math.ceil(burst / seconds(actions[name], device) / period))
                 samples[name].append(seconds(actions[name], device, calls[name]))
     return {name: times for name, times in samples.items() if "error" not in entries[name]}
 

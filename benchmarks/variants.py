@@ -9,10 +9,12 @@ import torch
 from torch import Tensor, nn
 
 import fastcore_at
+from benchmarks.extent import BATCHES_PER_EPOCH, EPOCHS, STEADY_BATCH, STEADY_EPOCH
+from benchmarks.stock.methods import METHODS
 from benchmarks.stock.step import StockStep, Tuning, make_sgd
 
-TakeStep = Callable[[Tensor, Tensor], Tensor]
-"""Trains on a batch, and returns the loss."""
+TakeStep = Callable[[Tensor, Tensor, Tensor], Tensor]
+"""Trains on images, labels and their places in the training set, and returns the loss."""
 
 # The baselines do not check their batches, so only one variant pays for that wait on the device.
 _OURS: dict[str, dict[str, Any]] = {
@@ -30,8 +32,8 @@ BF16 = Tuning(half=True, channels_last=True, fused_sgd=True, graph=True)
 class Variant:
     name: str
     baseline: bool
-    build: Callable[[str, nn.Module, Tensor], TakeStep]
-    """Takes the method's name, the model and an example batch."""
+    build: Callable[[str, nn.Module, Tensor, int], TakeStep]
+    """Takes the method's name, the model, an example batch and the number of samples."""
 
 
 def fast_dtype(device: torch.device) -> torch.dtype:
@@ -56,12 +58,23 @@ def choose_variants(names: Sequence[str], modes: Sequence[str], device: torch.de
 
 
 def _stock(name: str, tuning: Tuning) -> Variant:
-    return Variant(name, True, functools.partial(StockStep, tuning=tuning))
+    def build(method: str, model: nn.Module, example: Tensor, samples: int) -> TakeStep:
+        step = StockStep(method, model, example, samples, tuning)
+        step.begin_epoch(STEADY_EPOCH, EPOCHS)
+        return step
+
+    return Variant(name, True, build)
 
 
 def _ours(
-    method: str, model: nn.Module, example: Tensor, check_inputs: bool = False, **options: Any
+    method: str, model: nn.Module, example: Tensor, samples: int, check_inputs: bool = False, **options: Any
 ) -> TakeStep:
     model.to(memory_format=torch.channels_last)
+    options |= {"samples": samples, "batches_per_epoch": BATCHES_PER_EPOCH, "epochs": EPOCHS}
     step = fastcore_at.make_step(model, make_sgd(model), method, check_inputs=check_inputs, **options)
-    return lambda x, y: step(x, y)["loss"]
+    # As if resumed, since the first epoch runs the methods' resets.
+    state = step.state_dict()
+    state["key"][1] = STEADY_BATCH * step.method.updates_per_batch()
+    step.load_state_dict(state)
+    indexed = METHODS[method].indexed
+    return lambda x, y, index: step(x, y, index if indexed else None)["loss"]

@@ -34,25 +34,6 @@ def l2_step(point: Tensor, gradient: Tensor, x: Tensor, step: float, eps: float)
     return project_l2(point.addcmul(gradient, step / _length(gradient)), x, eps)
 
 
-def _signed_noise(x: Tensor) -> Tensor:
-    # uniform_ is one launch eagerly, but the compiler fuses only rand.
-    return (
-        torch.rand_like(x) * 2 - 1 if torch.compiler.is_compiling() else torch.empty_like(x).uniform_(-1, 1)
-    )
-
-
-def bernoulli_start(x: Tensor, scale: float) -> Tensor:
-    return x.add(_signed_noise(x).sign_(), alpha=scale).clamp_(0, 1)
-
-
-def uniform_start(x: Tensor, scale: float) -> Tensor:
-    return x.add(_signed_noise(x), alpha=scale).clamp_(0, 1)
-
-
-def normal_start(x: Tensor, scale: float) -> Tensor:
-    return x.add(torch.randn_like(x), alpha=scale).clamp_(0, 1)
-
-
 def authors_ratio(z: Tensor, z_ref: Tensor, h: Tensor, h_ref: Tensor, x: Tensor, x_ref: Tensor) -> Tensor:
     """Logits `z`, features `h` and images `x`, each beside its reference."""
     gap = F.mse_loss(z.softmax(1), z_ref.softmax(1)) + F.mse_loss(h.softmax(1), h_ref.softmax(1))

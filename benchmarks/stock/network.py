@@ -1,10 +1,13 @@
 """A classifier that also returns its features, and its frozen twin for attacks."""
 
 import copy
+from collections.abc import Callable
+from typing import TypeVar
 
 import torch
 from torch import Tensor, nn
 
+Model = TypeVar("Model", bound=nn.Module)
 Output = tuple[Tensor, Tensor]
 """Logits and features."""
 
@@ -27,6 +30,32 @@ class Classifier(nn.Module):
                 outputs.append((self.head(features), features))
         return [(logits.to(dtype), features.to(dtype)) for logits, features in outputs]
 
+    def logits(self, images: Tensor) -> Tensor:
+        return self(images)[0][0]
+
+
+def input_gradient(
+    network: Classifier, objective: Callable[[Tensor], Tensor], images: Tensor, differentiable: bool = False
+) -> tuple[Tensor, Output]:
+    """The gradient in `images` of `objective(logits)`, and an output that can be backed through again."""
+    if not torch.compiler.is_compiling():
+        leaf = images.detach().requires_grad_()
+        (output,) = network(leaf)
+        value, kept = objective(output[0]), network.head.weight.requires_grad
+        return torch.autograd.grad(value, leaf, retain_graph=kept, create_graph=differentiable)[0], output
+    # A compiled backward finds every gradient at each call, so this one goes in the forward.
+    differentiate = torch.func.grad(_functional_pass, has_aux=True)
+    gradient, output = differentiate(images, dict(network.named_buffers()), network, objective)
+    return gradient if differentiable else gradient.detach(), output
+
+
+def _functional_pass(
+    images: Tensor, buffers: dict[str, Tensor], network: Classifier, objective: Callable[[Tensor], Tensor]
+) -> tuple[Tensor, Output]:
+    # Batch-norm may update its statistics under torch.func only if they are arguments.
+    (output,) = torch.func.functional_call(network, buffers, (images,))
+    return objective(output[0]), output
+
 
 class Frozen:
     """`network` is the same network with constant weights, or a compiled attack would find their gradients.
@@ -48,7 +77,7 @@ class Frozen:
             torch._foreach_copy_(self._copies, self._sources)
 
 
-def _rebuilt(model: nn.Module, replacements: dict[int, object]) -> nn.Module:
+def _rebuilt(model: Model, replacements: dict[int, object]) -> Model:
     """New modules round the same tensors, but for `replacements`, which go by id."""
     shared: dict[int, object] = {id(tensor): tensor for tensor in (*model.parameters(), *model.buffers())}
     return copy.deepcopy(model, shared | replacements)

@@ -7,7 +7,7 @@ import torch
 from benchmarks import kernels as benchmark
 from benchmarks.__main__ import main
 from benchmarks.kernel_cases import CASES
-from benchmarks.stock.methods import EPS
+from benchmarks.stock.methods.base import EPS
 from fastcore_at import kernels
 
 CPU = torch.device("cpu")

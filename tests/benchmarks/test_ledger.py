@@ -66,4 +66,4 @@ def test_a_launch_costs_its_inputs_and_outputs_and_a_view_nothing():
 def test_an_unknown_method_is_named(capsys):
     with pytest.raises(SystemExit):
         ledger.main(["--methods", "lawn"])
-    assert "unknown method 'lawn'" in capsys.readouterr().err
+    assert "unknown name 'lawn'" in capsys.readouterr().err

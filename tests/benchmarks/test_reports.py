@@ -29,6 +29,19 @@ def test_step_targets_depend_on_the_setting():
     assert not wide["peak memory over the best baseline's at most 1"]
 
 
+@pytest.mark.parametrize(("method", "goal", "met"), [("sdi", "2", False), ("grad-align", "1.2", True)])
+def test_every_method_has_a_gpu_target(method, goal, met):
+    found = outcomes(step_targets(race() | {"name": method}, "resnet18", 128, 32, on_gpu=True))
+    assert found[f"speed-up over the best baseline at least {goal}"] == met
+
+
+@pytest.mark.parametrize(("plain_ms", "met"), [(3.9, False), (4.1, True)])
+def test_the_cpu_target_is_the_plain_baseline(plain_ms, met):
+    result = race(name="plain", ms={"q50": plain_ms})
+    found = outcomes(step_targets(result, "resnet8", 32, 32, on_gpu=False))
+    assert found == {"speed-up over plain at least 1": met}
+
+
 @pytest.mark.parametrize("on_gpu", [False, True])
 def test_no_win_is_claimed_when_the_tuned_baseline_failed(on_gpu):
     found = outcomes(step_targets(race(error="no compiler"), "resnet18", 128, 32, on_gpu))

@@ -1,11 +1,15 @@
 import json
+from collections import Counter
 
 import pytest
 import torch
 
 from benchmarks import footprint, steps, variants
 from benchmarks.__main__ import main
+from benchmarks.extent import STEADY_EPOCH
 from benchmarks.timing import interleave
+from fastcore_at.methods import METHODS
+from tests.support import tiny
 
 SMALL = "--model resnet8 --batch-size 4 --image-size 8 --rounds 2 --burst 0"
 
@@ -42,7 +46,7 @@ def test_race_is_reported_in_full(race, device, tmp_path, capsys):
 
 @pytest.mark.parametrize(
     ("take_step", "error"),
-    [(lambda x, y: 1 / 0, "ZeroDivisionError"), (lambda x, y: torch.tensor(torch.nan), "not finite")],
+    [(lambda *_: 1 / 0, "ZeroDivisionError"), (lambda *_: torch.tensor(torch.nan), "not finite")],
 )
 def test_a_failed_variant_does_not_stop_the_rest(race, take_step, error, monkeypatch, capsys):
     monkeypatch.setattr(variants, "_ours", lambda *_: take_step)
@@ -72,6 +76,45 @@ def test_rounds_take_turns_and_drop_a_failure():
     assert "".join(order) == "aabb" + "ba" + "ab"
     assert {name: len(times) for name, times in samples.items()} == {"a": 3, "b": 3}
     assert entries["c"]["error"].startswith("IndexError")
+
+
+def test_a_burst_is_whole_periods():
+    calls = []
+    interleave({"a": lambda: calls.append(1)}, {"a": {}}, torch.device("cpu"), 3, burst=1e-4, period=20)
+    assert len(calls) > 60 and len(calls) % 20 == 1
+
+
+@pytest.mark.parametrize(
+    ("method", "expected"),
+    [
+        ("atta", {"main": 20}),
+        ("pgi", {"main": 20}),
+        ("gat", {"main": 10, "guided": 10}),
+        ("liet", {"refresh": 1, "main": 19}),
+    ],
+)
+def test_our_side_races_in_a_steady_epoch(method, expected, monkeypatch):
+    programs, loss = Counter(), METHODS[method].loss
+
+    def noting(self, network, batch):
+        programs[batch.program] += 1
+        assert batch.clock.epoch == STEADY_EPOCH
+        return loss(self, network, batch)
+
+    monkeypatch.setattr(METHODS[method], "loss", noting)
+    (ours,), (x, y) = variants.choose_variants(["ours-unfused"], [], torch.device("cpu")), tiny.batch()
+    step = ours.build(method, tiny.tiny_resnet(), x, len(x))
+    for _ in range(20):
+        step(x, y, torch.arange(len(x)))
+    assert programs == expected
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_every_method_races(race, device):
+    status, report = race("--methods all --variants ours,plain,bf16", device)
+    assert status == 0
+    assert [result["name"] for result in report["results"]] == list(METHODS)
 
 
 def test_caches_are_warm_only_if_nothing_was_added(tmp_path, monkeypatch):

@@ -1,142 +1,256 @@
-"""The race is fair only if each baseline computes what we compute."""
+"""The race is fair only if each baseline computes what we compute, and no more."""
 
 import copy
 import functools
+from collections import Counter, OrderedDict
 from dataclasses import replace
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from benchmarks.stock.methods import EPS, METHODS
+import fastcore_at.methods
+from benchmarks.stock import noise
+from benchmarks.stock.methods import METHODS
+from benchmarks.stock.methods.base import Batch
 from benchmarks.stock.step import EAGER_STEPS, StockStep, Tuning, make_sgd
 from benchmarks.variants import BF16
 from fastcore_at import make_step
 from fastcore_at.attacks import Noise
-from fastcore_at.methods import create_method
-from fastcore_at.models import build_model
+from tests.support.tape import NoSyncs, Tape
+from tests.support.tiny import tiny_resnet
 
 WIDE = replace(BF16, half=False)
-# The same tracing and the same split of forward and backward as Inductor gets, without its C++ builds.
-TRACED = replace(
-    WIDE, compiler=functools.partial(torch.compile, backend="aot_eager", fullgraph=True, dynamic=False)
-)
+SIZE, BATCHES, EPOCHS = 16, 2, 5
+OWN_NETWORKS = {"sdi": "generator", "fuap": "head"}
+# One for each way of compiling an attack.
+QUICK = ("law", "law-paper")
+
+
+def each_method(quick):
+    return [pytest.param(name, marks=() if name in quick else pytest.mark.exhaustive) for name in METHODS]
 
 
 def small_model():
-    layers = [nn.Conv2d(3, 4, 3, bias=False), nn.BatchNorm2d(4), nn.ReLU(), nn.Flatten(), nn.Linear(144, 4)]
-    return nn.Sequential(*layers)
+    stage = nn.Sequential(nn.BatchNorm2d(4), nn.ReLU())
+    layers = {"conv1": nn.Conv2d(3, 4, 3, bias=False), "layer1": stage, "flat": nn.Flatten()}
+    return nn.Sequential(OrderedDict(layers, linear=nn.Linear(144, 4)))
 
 
-def batch(model, kind):
+def batch(model, right):
     """Labels that the model gets right before any attack, or wrong: they open and shut the gate."""
-    x = torch.rand(16, 3, 8, 8, dtype=torch.float64)
+    x = (torch.rand(SIZE, 3, 8, 8, dtype=torch.float64) * 1.2 - 0.1).clamp(0, 1)
     with torch.no_grad():
         logits = copy.deepcopy(model)(x)
-    return x, logits.argmax(1) if kind == "right" else logits.argmin(1)
+    return x, logits.argmax(1) if right else logits.argmin(1)
 
 
-def assert_same_update(method, model, tuning, monkeypatch):
-    starts, draw = [], Noise.around
-    monkeypatch.setattr(Noise, "around", lambda *args, **kw: starts.append(draw(*args, **kw)) or starts[-1])
-    twin = copy.deepcopy(model)
-    ours = make_step(model, make_sgd(model), method)
-    theirs = StockStep(method, twin, torch.empty(16, 3, 8, 8, dtype=torch.float64), tuning)
-    theirs.method.start = lambda x: torch.empty_like(x).copy_(starts[-1])
-    for number, kind in enumerate(("right", "wrong", "right", "right")):
-        x, y = batch(model, kind)
-        loss = ours(x, y)["loss"]
-        with torch.compiler.set_stance("fail_on_recompile" if number else "default"):
-            torch.testing.assert_close(theirs(x, y), loss, rtol=1e-9, atol=0)
+class Stream:
+    """The same numbers, whether they are drawn batch by batch or for a whole training set."""
+
+    def __init__(self):
+        self._random = np.random.default_rng(0)
+
+    def centred(self, kind, like):
+        shape = tuple(like.shape)
+        values = self._random.normal(size=shape) if kind == "normal" else self._random.uniform(-1, 1, shape)
+        return torch.empty_like(like).copy_(torch.tensor(np.sign(values) if kind == "bernoulli" else values))
+
+    def shares(self, like, *shape):
+        return (self.centred("uniform", like.new_empty(shape)) + 1) / 2
+
+    def around(self, x, kind, scale, box=True):
+        # ATTA's canvases have their channels last.
+        values = self.centred(kind, x.mT).mT if x.ndim == 3 else self.centred(kind, x)
+        return (x + scale * values).clamp(0, 1) if box else x + scale * values
+
+
+class Convolutions(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.images = Counter()
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        if func is torch.ops.aten.convolution.default:
+            self.images["forward"] += len(args[0])
+        if func is torch.ops.aten.convolution_backward.default:
+            self.images["to images"] += len(args[0]) * args[-1][0]
+            self.images["to weights"] += len(args[0]) * args[-1][1]
+        return func(*args, **(kwargs or {}))
+
+
+def build_pair(method, tuning, monkeypatch, fuse):
+    """Our step and the baseline, on the same weights and the same noise."""
+    our_noise, their_noise = Stream(), Stream()
+    monkeypatch.setattr(Noise, "around", staticmethod(our_noise.around))
+    monkeypatch.setattr(noise, "centred", their_noise.centred)
+    monkeypatch.setattr(noise, "shares", their_noise.shares)
+    model = (tiny_resnet() if fuse else small_model()).double()
+    x = torch.zeros(SIZE, 3, 8, 8, dtype=torch.float64)
+    twin, extent = copy.deepcopy(model), {"samples": SIZE * BATCHES, "batches_per_epoch": BATCHES}
+    ours = make_step(model, make_sgd(model), method, fuse=fuse, epochs=EPOCHS, **extent)
+    ours.begin(x, SIZE)
+    theirs = StockStep(method, twin, x, SIZE * BATCHES, tuning)
+    for their_tensor, our_tensor in zip(*own_networks(method, theirs, ours), strict=True):
+        their_tensor.copy_(our_tensor)
+    return ours, theirs, twin
+
+
+def own_networks(method, theirs, ours):
+    if not (name := OWN_NETWORKS.get(method)):
+        return [], []
+    state = ours.state_dict()
+    keys = [key for key in state if key.startswith(f"method.{name}.") and ".adam." not in key]
+    return list(getattr(theirs.method, name).state_dict().values()), [state[key] for key in keys]
+
+
+def assert_same_run(method, tuning, monkeypatch, their_work=None, fuse=False):
+    """From the first epoch, with its resets, until every term is on."""
+    ours, theirs, twin = build_pair(method, tuning, monkeypatch, fuse)
+    our_work, counted = Convolutions(), their_work or Convolutions()
+    for epoch in range(3):
+        theirs.begin_epoch(epoch, EPOCHS)
+        order = torch.randperm(SIZE * BATCHES) if epoch else torch.arange(SIZE * BATCHES)
+        for number, index in enumerate(order.chunk(BATCHES)):
+            x, y = batch(twin, right=(epoch, number) != (0, 1))
+            # Our first step also probes the model.
+            if (epoch, number) == (0, 1):
+                our_work.images.clear()
+                counted.images.clear()
+            with our_work:
+                loss = ours(x, y, index)["loss"]
+            stance = "fail_on_recompile" if epoch else "default"
+            with torch.compiler.set_stance(stance) if their_work else counted:
+                torch.testing.assert_close(theirs(x, y, index), loss, rtol=1e-9, atol=0)
     same = functools.partial(torch.testing.assert_close, rtol=0, atol=1e-11, check_stride=False)
-    same(twin.state_dict(), model.state_dict())
-    assert theirs.average_updates == ours.average_updates
-    if method.startswith("law"):
+    same(twin.state_dict(), ours.model.state_dict())
+    same(*own_networks(method, theirs, ours))
+    assert theirs.method.averaging == ours.method.averaging
+    if theirs.average:
         average = ours.averaged_state_dict()
         same(theirs.average, {name: value for name, value in average.items() if value.is_floating_point()})
-    return int(ours.average_updates)
+    if ours.method.averaging == "auto-ema":
+        assert theirs.average_updates == ours.average_updates
+    if fuse:
+        return
+    assert method != "law" or 0 < theirs.average_updates < 3 * BATCHES, "the gate must both open and shut"
+    assert counted.images.total() and counted.images <= our_work.images, "the baseline makes a spare pass"
+
+
+def test_every_method_has_a_baseline():
+    assert list(METHODS) == list(fastcore_at.methods.METHODS)
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_period_is_that_of_our_programs(method):
+    ours, period = fastcore_at.methods.create_method(method), METHODS[method].period
+    programs = [ours.program(fastcore_at.methods.Clock(300 + batch, 100, EPOCHS)) for batch in range(100)]
+    assert [name == programs[0] for name in programs] == [batch % period == 0 for batch in range(100)]
 
 
 @pytest.mark.parametrize("tuning", [Tuning(), WIDE], ids=["plain", "channels-last"])
 @pytest.mark.parametrize("method", METHODS)
-def test_eager_baseline_takes_our_step(method, tuning, monkeypatch):
-    assert_same_update(method, build_model("resnet8", 10).double(), tuning, monkeypatch)
+def test_eager_baseline_takes_our_steps(method, tuning, monkeypatch):
+    assert_same_run(method, tuning, monkeypatch)
 
 
-@pytest.mark.parametrize("method", METHODS)
-def test_compiled_baseline_takes_our_step_and_compiles_once(method, monkeypatch):
-    torch.compiler.reset()
-    updates = assert_same_update(method, small_model().double(), TRACED, monkeypatch)
-    assert updates > 0 if method.startswith("law") else updates == 0
-    if method == "law":
-        assert updates < 4, "the gate never shut"
+@pytest.mark.parametrize("method", each_method(("law", "slat", "gat")))
+def test_baseline_takes_our_fused_steps_on_a_resnet(method, monkeypatch):
+    assert_same_run(method, WIDE, monkeypatch, fuse=True)
 
 
-class Passes(TorchDispatchMode):
-    """Counts the passes through the one convolution of `small_model`."""
-
-    forward = to_images = to_weights = 0
-
-    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        self.forward += func is torch.ops.aten.convolution.default
-        if func is torch.ops.aten.convolution_backward.default:
-            self.to_images += args[-1][0]
-            self.to_weights += args[-1][1]
-        return func(*args, **(kwargs or {}))
-
-
-@pytest.mark.parametrize("method", METHODS)
-def test_compiled_baseline_makes_no_spare_pass(method):
+def tracing(tuning, work):
+    """The same tracing and the same split of forward and backward as Inductor gets, without its builds."""
     from functorch.compile import make_boxed_func
-    from torch._dynamo.backends.common import aot_autograd
-
-    passes = Passes()
+    from torch._dynamo.backends.debugging import aot_eager
 
     def counting(graph, _):
         def run(*args):
-            with passes:
+            with work:
                 return graph(*args)
 
         return make_boxed_func(run)
 
     torch.compiler.reset()
-    compiler = functools.partial(torch.compile, backend=aot_autograd(fw_compiler=counting), fullgraph=True)
-    x, y = torch.rand(4, 3, 8, 8), torch.arange(4)
-    StockStep(method, small_model(), x, replace(BF16, compiler=compiler))(x, y)
-    assert (passes.forward, passes.to_images, passes.to_weights) == create_method(method).passes()
+    backend = functools.partial(aot_eager, fw_compiler=counting, bw_compiler=counting)
+    compiler = functools.partial(torch.compile, backend=backend, fullgraph=True, dynamic=False)
+    return replace(tuning, compiler=compiler)
 
 
-def test_bf16_attack_sees_the_current_weights():
-    model, x, y = small_model(), torch.rand(4, 3, 8, 8), torch.arange(4)
-    method = StockStep("fgsm-rs", model, x, BF16).method
-    with torch.no_grad():
-        for weight in model.parameters():
-            weight.normal_()
-    method.loss(x, y)
-    assert method.attack_loss(x, y) == method.training_loss(x, x, y)[0]
-    assert not method.attack_loss(x, y).requires_grad
+@pytest.mark.parametrize("method", each_method(QUICK))
+def test_compiled_baseline_takes_our_steps_and_compiles_once(method, monkeypatch):
+    work = Convolutions()
+    assert_same_run(method, tracing(WIDE, work), monkeypatch, work)
+
+
+def bf16_step(method, tuning=BF16):
+    torch.manual_seed(0)
+    model, inputs = small_model(), (torch.rand(4, 3, 8, 8), torch.arange(4), torch.arange(4))
+    step = StockStep(method, model, inputs[0], 4, tuning)
+    step.begin_epoch(0, EPOCHS)
+    return step, model, inputs
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("method", METHODS)
+def test_baseline_traces_as_on_a_gpu_with_its_noise_and_autocast(method, monkeypatch):
+    step, _, inputs = bf16_step(method, tracing(BF16, Convolutions()))
+    monkeypatch.setattr(step.method, "compiles_noise", True)
+    assert all(step(*inputs).isfinite() for _ in range(2))
 
 
 @pytest.mark.parametrize("method", METHODS)
-def test_start_has_our_distribution(method):
-    x = torch.full((64, 3, 8, 8), 0.5)
-    theirs = StockStep(method, small_model(), x, Tuning()).method.start(x)
-    settings = create_method(method)
-    ours = settings.threat.start(x, settings.init, Noise(torch.tensor([0, 0])), settings.init_scale)
-    shares = torch.tensor([0, 0.2, 0.4, 0.6, 0.8, 1])
-    torch.testing.assert_close(theirs.quantile(shares), ours.quantile(shares), rtol=0, atol=0.05 * EPS)
+def test_baseline_can_be_captured(method):
+    """No step waits for the device, and a recording of each program takes the steps of later epochs."""
+    (step, model, inputs), tapes = bf16_step(method), [Tape(), Tape()]
+    twin_step, twin, _ = bf16_step(method)
+
+    def run_epoch(step, epoch, actions):
+        torch.manual_seed(epoch)
+        step.begin_epoch(epoch, EPOCHS)
+        for action in actions:
+            action()
+
+    def record(tape):
+        with NoSyncs(), tape:
+            step(*inputs)
+
+    for epoch in range(3):
+        run_epoch(twin_step, epoch, [functools.partial(twin_step, *inputs)] * 2)
+    run_epoch(step, 0, [functools.partial(step, *inputs)] * 2)
+    run_epoch(step, 1, [functools.partial(record, tape) for tape in tapes])
+    run_epoch(step, 2, [tape.replay for tape in tapes])
+    torch.testing.assert_close(model.state_dict(), twin.state_dict(), rtol=0, atol=0)
+
+
+def test_bf16_attack_sees_the_current_weights():
+    step, model, (x, y, index) = bf16_step("fgsm-rs")
+    with torch.no_grad():
+        for weight in model.parameters():
+            weight.normal_()
+    step.method.loss(Batch(x, y, index, True))
+    attack_loss, _ = step.method.attack_pass(x, y)
+    assert attack_loss == step.method.training_loss(x, x, y).value
+    assert not attack_loss.requires_grad
 
 
 @pytest.mark.gpu
-def test_graph_takes_the_eager_step():
-    model = small_model().double().cuda()
-    twin, x = copy.deepcopy(model), torch.empty(16, 3, 8, 8, dtype=torch.float64, device="cuda")
-    steps = [StockStep("law", model, x, WIDE), StockStep("law", twin, x, Tuning())]
-    for step in steps:
-        step.method.start = torch.clone
-    for _ in range(EAGER_STEPS + 3):
-        x, y = torch.rand_like(x), torch.randint(4, (16,), device="cuda")
-        torch.testing.assert_close(*(step(x, y) for step in steps))
-    torch.testing.assert_close(model.state_dict(), twin.state_dict())
-    torch.testing.assert_close(steps[0].average, steps[1].average)
+@pytest.mark.parametrize("method", each_method(("law", "gat", "fuap")))
+def test_graphs_take_the_eager_steps(method):
+    x, index = torch.empty(SIZE, 3, 8, 8, dtype=torch.float64, device="cuda"), torch.arange(SIZE).cuda()
+    models, steps = [], []
+    for graph in (True, False):
+        torch.manual_seed(0)
+        models.append(small_model().double().cuda())
+        steps.append(StockStep(method, models[-1], x, SIZE, replace(WIDE, graph=graph)))
+    for epoch in range(EAGER_STEPS + 3):
+        batches, losses = [(torch.rand_like(x), torch.randint_like(index, 4)) for _ in range(2)], []
+        for step in steps:
+            torch.manual_seed(epoch)
+            step.begin_epoch(epoch, 10)
+            losses.append([step(*pair, index).item() for pair in batches])
+        assert losses[0] == pytest.approx(losses[1])
+    torch.testing.assert_close(*(model.state_dict() for model in models))
+    torch.testing.assert_close(*(step.average for step in steps))
