@@ -2,8 +2,13 @@
 
 from setuptools import find_packages, setup
 
+OUTSIDE = ("kernels", "loaders")
+
+# From the real folders: an sdist does not keep the links to them.
+outside = [f"fastcore_at.{name}" for name in find_packages(include=[f"{folder}*" for folder in OUTSIDE])]
+
 setup(
-    packages=find_packages(include=["fastcore_at", "fastcore_at.*"]),
-    package_dir={"fastcore_at.kernels": "kernels", "fastcore_at.loaders": "loaders"},
+    packages=sorted({*find_packages(include=["fastcore_at*"]), *outside}),
+    package_dir={f"fastcore_at.{folder}": folder for folder in OUTSIDE},
     package_data={"fastcore_at": ["py.typed"]},
 )

@@ -84,9 +84,11 @@ class ModelNetwork:
 
     def differentiable_gradient(self, loss: Callable[[Output], Tensor], images: Tensor) -> Tensor:
         images = images.detach().requires_grad_()
-        # The fused kernels have no second derivative: they would have to redo the pass on stock operators.
-        (output,) = self._run([images], None, attack=False)
-        return self._differentiate(loss(output), [images], create_graph=True)[0]
+        # Batch-norm saves its running statistics, unread, and autograd objects when a fused pass moves them.
+        with torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda saved: saved):
+            # The fused kernels have no second derivative: they would redo the pass on stock operators.
+            (output,) = self._run([images], None, attack=False)
+            return self._differentiate(loss(output), [images], create_graph=True)[0]
 
     def tapped(self, images: Tensor, taps: Mapping[str, Tap], *, attack: bool = False) -> Output:
         if (names := tuple(taps)) not in self._taps:

@@ -32,11 +32,9 @@ class GradAlign(Attacked):
     def loss(self, network: Network, batch: Batch) -> Outcome:
         attack = self.attack(network, batch)
         elsewhere = self.threat.start(batch.x, "uniform", batch.noise, box=False)
-        # Batch norm saves its running statistics, unread, and autograd objects when a fused pass moves them.
-        with torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, lambda saved: saved):
-            second = network.differentiable_gradient(
-                lambda out: self.attack_objective(out.logits, batch), elsewhere
-            )
+        second = network.differentiable_gradient(
+            lambda out: self.attack_objective(out.logits, batch), elsewhere
+        )
         axes = tuple(range(1, second.ndim))
         sizes = [torch.linalg.vector_norm(gradient, dim=axes) for gradient in (attack.gradient, second)]
         counted = (sizes[0] > _SHORTEST) & (sizes[1] > _SHORTEST)

@@ -88,6 +88,8 @@ def resolve(
     defaults = {**method.recipe, **PRESETS[preset], **method.presets.get(preset, {})}
     if given.get("norm") == "l2":
         defaults.pop("eps", None)
+    if given.get("regularizer", usual := getattr(method, "regularizer", None)) != usual:
+        defaults.pop("regularizer_weight", None)
     if given.get("optimizer") == "adamw":
         defaults |= {"lr": 1e-3, "weight_decay": 0.01}
     if is_own_model(given.get("model", "")):

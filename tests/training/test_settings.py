@@ -76,6 +76,11 @@ def test_nuats_schedule_rises_falls_holds_and_drops():
     assert rates_at(resolved("grad-align")[0], 12, 30) == pytest.approx((0.3, 0.9))
 
 
+def test_a_presets_weight_belongs_to_its_own_regularizer():
+    chosen = [resolved(preset="cifar100", regularizer=name)[1] for name in ("lipschitz", "guided", "none")]
+    assert [method.regularizer_weight for method in chosen] == [42, 10, None]
+
+
 def test_a_users_own_model_is_not_standardised_behind_its_back():
     assert resolved("fgsm-rs")[0].mean
     assert not resolved("fgsm-rs", model="mine:make")[0].mean
