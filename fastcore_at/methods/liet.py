@@ -59,7 +59,9 @@ class Liet(FastAtProtocol):
         x, noise, patterns = batch.x, batch.noise, batch.state["patterns"]
         if batch.program == "refresh":
             classes = torch.arange(len(patterns), device=x.device)
-            grey = dataclasses.replace(batch, x=torch.full_like(patterns, 0.5), y=classes, mixture=None)
+            # In the batch's memory format, which is one that the model takes.
+            blanks = torch.cat([torch.full_like(x[:1], 0.5)] * len(patterns))
+            grey = dataclasses.replace(batch, x=blanks, y=classes, mixture=None)
             slope, _ = network.gradient(lambda out: self.cross_entropy(out.logits, grey), grey.x, mode="eval")
             torch.mul(slope.sign(), self.eps, out=patterns)
         share, coin = noise.uniform(x, 2)
