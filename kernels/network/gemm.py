@@ -26,13 +26,27 @@ _SIZES = [
 ]
 
 
+# A GPU has no integer divider, so the main loop multiplies by fixed-point reciprocals.
+_POINT = tl.constexpr(27)
+_ONE = tl.constexpr(1 << _POINT.value)
+DEEPEST = 2**16
+"""The most summed channels for which those quotients are exact."""
+
+
 @triton.jit
-def _step(step: tl.tensor, blocks: tl.tensor, taps: tl.tuple, DEPTH: tl.constexpr) -> tl.tuple:
+def _reciprocals(blocks: tl.tensor, taps: tl.tuple) -> tl.tuple:
+    # A phase may have no taps.
+    return tl.cdiv(_ONE, blocks), tl.cdiv(_ONE, tl.maximum(taps[1], 1))
+
+
+@triton.jit
+def _step(
+    step: tl.tensor, blocks: tl.tensor, taps: tl.tuple, reciprocals: tl.tuple, DEPTH: tl.constexpr
+) -> tl.tuple:
     """For one turn of the main loop: the shift down and across, the weight's tap, and the first channel."""
     _, across, first_down, first_across, direction, first_tap, row_taps, column_taps = taps
-    tap = step // blocks
-    # A phase may have no taps, and the pipeliner computes ahead of the loop's bound.
-    row = tap // tl.maximum(across, 1)
+    tap = (step * reciprocals[0]) >> _POINT
+    row = (tap * reciprocals[1]) >> _POINT
     column = tap - row * across
     return (
         first_down + row * direction,
@@ -72,9 +86,10 @@ def _product_by_pointers(
     # Rows past the end are moved off the image, where no shift brings them back.
     down = tl.where(valid, down, -8)
     blocks = tl.cdiv(depth, DEPTH)
+    reciprocals = _reciprocals(blocks, taps)
     total = tl.zeros((image.shape[0], CHANNELS), tl.float32)
     for step in range(taps[0] * taps[1] * blocks):
-        shift_down, shift_across, tap, first = _step(step, blocks, taps, DEPTH)
+        shift_down, shift_across, tap, first = _step(step, blocks, taps, reciprocals, DEPTH)
         row, column = down + shift_down, across + shift_across
         on_image = (row >= 0) & (row < source_height) & (column >= 0) & (column < source_width)
         deep = first + inner < depth
@@ -87,12 +102,28 @@ def _product_by_pointers(
 
 
 @triton.jit
+def _box_corner(first_pixel: tl.tensor, height: tl.tensor, WIDTH: tl.constexpr) -> tl.tuple:
+    return first_pixel // WIDTH // height, first_pixel // WIDTH % height
+
+
+@triton.jit
+def _box_positions(
+    source: tl.tensor_descriptor, first_pixel: tl.tensor, height: tl.tensor, PIXELS: tl.constexpr
+) -> tl.tuple:
+    """Each pixel's image, row and column. The box's sides are constant powers of two, so these are shifts."""
+    ROWS: tl.constexpr = source.block_shape[1]
+    WIDTH: tl.constexpr = source.block_shape[3]
+    image, down = _box_corner(first_pixel, height, WIDTH)
+    within = tl.arange(0, PIXELS)
+    return image + within // (ROWS * WIDTH), down + within // WIDTH % ROWS, within % WIDTH
+
+
+@triton.jit
 def _product_by_descriptors(
     source: tl.tensor_descriptor,
     weight: tl.tensor_descriptor,
     first_pixel: tl.tensor,
     height: tl.tensor,
-    width: tl.tensor,
     stride: tl.tensor,
     taps: tl.tuple,
     depth: tl.tensor,
@@ -104,19 +135,20 @@ def _product_by_descriptors(
     DEPTH: tl.constexpr,
 ) -> tl.tensor:
     """`source` views (N, H/stride, stride, W/stride, stride * C). Loads off the image read zero."""
-    image, down = first_pixel // (height * width), first_pixel // width % height
+    image, down = _box_corner(first_pixel, height, source.block_shape[3])
     blocks = depth // DEPTH
+    reciprocals = _reciprocals(blocks, taps)
+    # The stride is 1 or 2, so this is both the shift and the mask that divide by it, rounding down.
+    bit = stride - 1
     total = tl.zeros((CHANNELS, PIXELS), tl.float32)
     for step in range(taps[0] * taps[1] * blocks):
-        shift_down, shift_across, tap, first = _step(step, blocks, taps, DEPTH)
-        # Adding the stride keeps the division away from negative numbers, which it would truncate.
-        row, column = shift_down + stride, shift_across + stride
+        shift_down, shift_across, tap, first = _step(step, blocks, taps, reciprocals, DEPTH)
         corner = [
             image,
-            down + row // stride - 1,
-            row % stride,
-            column // stride - 1,
-            column % stride * depth + first,
+            down + (shift_down >> bit),
+            shift_down & bit,
+            shift_across >> bit,
+            (shift_across & bit) * depth + first,
         ]
         pixels = source.load(corner).reshape(PIXELS, DEPTH)
         if DEPTH_LAST:
@@ -159,7 +191,7 @@ def forward_kernel(
     taps = (size, size, -(size // 2), -(size // 2), 1, 0, size, 1)
     if DESCRIPTORS:
         values = _product_by_descriptors(
-            x, weight, tl.program_id(1) * pixels + tile * PIXELS, height, width, stride,
+            x, weight, tl.program_id(1) * pixels + tile * PIXELS, height, stride,
             taps, depth, block, channels, True, PIXELS, CHANNELS, DEPTH,
         )  # fmt: skip
     else:
@@ -222,12 +254,16 @@ def backward_kernel(
         reach_down // stride, reach_across // stride, -1,
         tap_down * size + tap_across, stride * size, stride,
     )  # fmt: skip
-    image, down, across = rows // width // height, rows // width % height, rows % width
+    first_pixel = tl.program_id(1) * pixels + tile * PIXELS
+    if DESCRIPTORS:
+        image, down, across = _box_positions(gradient, first_pixel, height, PIXELS)
+    else:
+        image, down, across = rows // width // height, rows // width % height, rows % width
     input_down, input_across = down * stride + phase_down, across * stride + phase_across
     valid &= (input_down < input_height) & (input_across < input_width)
     if DESCRIPTORS:
         values = _product_by_descriptors(
-            gradient, weight, tl.program_id(1) * pixels + tile * PIXELS, height, width, 1,
+            gradient, weight, first_pixel, height, 1,
             taps, depth, block, channels, DEPTH_LAST, PIXELS, CHANNELS, DEPTH,
         )  # fmt: skip
         values = tl.where(valid[:, None], values, 0.0)

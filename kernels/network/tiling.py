@@ -10,6 +10,7 @@ from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from fastcore_at.kernels.launch import launch
+from fastcore_at.kernels.network.gemm import DEEPEST
 from fastcore_at.kernels.network.tiles import OCTET
 
 _H100_PROCESSORS = 132
@@ -80,7 +81,7 @@ class Product:
         if source.itemsize == 1 and not self.depth_last:
             return []
         row_bytes = source.shape[-1] * source.itemsize
-        if row_bytes % 16:
+        if row_bytes % 16 or source.shape[-1] > DEEPEST:
             return []
         depth = (32 if row_bytes <= 32 else 64 if row_bytes % 128 else 128) // min(source.itemsize, 2)
         channels = 16 if self.channels <= 16 else 64 if self.channels % 128 else 128

@@ -1,6 +1,7 @@
 """The launches of real steps, compiled for real GPUs."""
 
 import dataclasses
+import re
 from unittest import mock
 
 import pytest
@@ -42,6 +43,19 @@ def test_pointer_and_fp8_convolutions_use_wgmma():
     with preferring("pointers"):
         assert "backward_kernel" in check_step(90, LAW)
     assert "backward_kernel" in check_step(90, PGD_EVAL, fp8=True)
+
+
+def test_descriptor_convolutions_divide_only_scalars():
+    for launch in count_step(LAW).triton_launches:
+        if launch.options.get("DESCRIPTORS"):
+            assert len(re.findall(r"\b(?:div|rem)\.[su]32", build(launch, 90).ptx)) <= 12
+
+
+@pytest.mark.parametrize("blocks", [1, 3, 5, 7, 2047, gemm.DEEPEST // 32])
+def test_the_main_loops_quotients_are_exact(blocks):
+    one, point = gemm._ONE.value, gemm._POINT.value
+    steps = torch.arange(9 * blocks, dtype=torch.int32)
+    assert torch.equal((steps * triton.cdiv(one, blocks)) >> point, steps // blocks)
 
 
 @triton.jit
