@@ -51,6 +51,21 @@ def _candidates(
     return {**{str(tiling): functools.partial(by_triton, tiling) for tiling in tilings}, LIBRARY: by_library}
 
 
+def _telling(operand: Tensor) -> Tensor:
+    """`operand`, or noise if any product of it would pass a proof."""
+    peak = float(widened(operand).abs().max()) if operand.numel() else 1.0
+    if 0 < peak < math.inf:
+        return operand
+    generator = torch.Generator(operand.device).manual_seed(0)
+    noise = torch.randn(operand.shape, generator=generator, device=operand.device)
+    return torch.empty_like(operand).copy_(noise / 8)
+
+
+def _exercised(source: Tensor, weight: Tensor, *rest: Any) -> tuple[Any, ...]:
+    """At first, a batch-norm scale of 0 blanks gradients and folded weights, and fp16 gradients overflow."""
+    return _telling(source), _telling(weight), *rest
+
+
 def _forward_product(args: Sequence[Any], groups: int) -> Product:
     x, weight, _, geometry, _, residual = args[:6]
     return Product(x, weight, True, False, geometry[0], x.shape[1:3], groups, light=residual is None)
@@ -104,6 +119,7 @@ convolve: Operator[..., Pair] = tuned(
     reference=_reference,
     fake=_fake,
     accepts=_forward_accepts,
+    exercised=_exercised,
     packs_bits=True,
 )
 """activation(conv(x) * weight_scale + bias + residual), and its gate."""
@@ -159,6 +175,7 @@ convolve_and_measure: Operator[..., Pair] = tuned(
     mutates=RUNNING,
     judged=running_together,
     accepts=_forward_accepts,
+    exercised=_exercised,
 )
 """`convolve` without an activation, and `measure` of its result."""
 
@@ -230,5 +247,6 @@ convolve_backward: Operator[..., Pair] = tuned(
     reference=_backward_reference,
     fake=_backward_fake,
     accepts=_backward_accepts,
+    exercised=_exercised,
 )
 """`finish_gradient` of the gradient of a convolution's input, whose size is `height` x `width`."""

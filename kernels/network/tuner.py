@@ -14,7 +14,7 @@ import torch
 import triton
 from torch import Tensor
 
-from fastcore_at.kernels.fallback import abandon
+from fastcore_at.kernels.fallback import FastPathError, abandon, logger
 from fastcore_at.kernels.operator import Operator, describe
 from fastcore_at.kernels.proof import with_copies
 
@@ -26,6 +26,9 @@ _CALLS, _ROUNDS = 8, 3
 _HEAD_START_CYCLES = 8_000_000
 
 _preferred: list[str] = []
+
+rejected: dict[str, Exception] = {}
+"""Each candidate that has failed in this process, with the first cause."""
 
 
 @contextlib.contextmanager
@@ -110,21 +113,40 @@ def choose(
     """The name of the fastest candidate that passes the operator's proof. `args` are left unchanged."""
     device = args[0].device
     entry = _entry(operator.name, device, args)
-    if (remembered := _read(entry)) in candidates:
-        return remembered
-    times = {}
-    for name, body in candidates.items():
+    failures: dict[str, Exception] = {}
+
+    def works(name: str) -> bool:
+        form = f"the {name} form of {operator.name}"
+        # A race shows only now and then, so a tiling that has erred on one shape is trusted with no other.
+        if name != LIBRARY and isinstance(rejected.get(form), FastPathError):
+            failures[name] = rejected[form]
+            return False
         try:
-            operator.prove(body, args)
-            times[name] = timer(functools.partial(body, *with_copies(args, operator.mutated)), device)
+            operator.prove(candidates[name], args)
         except triton.OutOfResources:
-            continue  # The tile is too large for this GPU's shared memory.
+            return False  # The tile is too large for this GPU's shared memory.
         except torch.OutOfMemoryError:
             raise
         except Exception as error:
-            abandon(f"the {name} form of {operator.name}", error)
+            # The traceback would keep the proof's tensors alive.
+            failures[name] = error.with_traceback(None)
+            if rejected.setdefault(form, error) is error:
+                logger.warning("The tuner has rejected %s: %s", form, error)
+            return False
+        return True
+
+    if (remembered := _read(entry)) in candidates and works(remembered):
+        return remembered
+    times = {
+        name: timer(functools.partial(body, *with_copies(args, operator.mutated)), device)
+        for name, body in candidates.items()
+        if works(name)
+    }
     if not times:
-        raise RuntimeError("none of its forms works here")
+        raise RuntimeError("none of its forms works here") from next(iter(failures.values()), None)
+    # While one tiling is left the fast path stands, in strict mode too.
+    if failures and times.keys() == {LIBRARY}:
+        abandon(f"Triton for {operator.name} on {tuple(args[0].shape)}", next(iter(failures.values())))
     winner = min(times, key=times.__getitem__)
     _write(entry, winner)
     return winner

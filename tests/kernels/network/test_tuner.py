@@ -5,7 +5,7 @@ import triton
 from fastcore_at.kernels import fallback
 from fastcore_at.kernels.fallback import FastPathError
 from fastcore_at.kernels.network import tuner
-from fastcore_at.kernels.network.convolution import convolve
+from fastcore_at.kernels.network.convolution import convolve, convolve_backward
 from fastcore_at.kernels.network.normalize import normalize
 from fastcore_at.kernels.network.statistics import measure
 
@@ -14,6 +14,7 @@ from fastcore_at.kernels.network.statistics import measure
 def cache(tmp_path, monkeypatch):
     monkeypatch.setenv("FASTCORE_AT_CACHE", str(tmp_path))
     monkeypatch.setattr(fallback, "abandoned", {})
+    monkeypatch.setattr(tuner, "rejected", {})
     return tmp_path / "tuning"
 
 
@@ -36,7 +37,7 @@ class Race:
     """Candidates for `measure` that take the given times."""
 
     def __init__(self, **times):
-        self.timed, self._times = [], times
+        self.timed, self._times, self.wrong = [], times, "wrong"
         self.candidates = {name: self._body(name) for name in times}
 
     def _body(self, name):
@@ -44,7 +45,7 @@ class Race:
             self._last = name
             if name == "huge":
                 raise triton.OutOfResources(300_000, 100_000, "shared memory")
-            return measure.reference(*args) * (1.01 if name == "wrong" else 1)
+            return measure.reference(*args) * (1.01 if name == self.wrong else 1)
 
         return body
 
@@ -63,13 +64,40 @@ def test_the_fastest_wins_and_the_arguments_stay_as_they_were():
     assert args[6] == 0 and args[4].eq(1).all()
 
 
-def test_a_wrong_candidate_is_never_timed(monkeypatch):
-    with pytest.raises(FastPathError, match="wrong form of measure"):
-        Race(wrong=1, right=2).winner()
-    monkeypatch.delenv("FASTCORE_AT_STRICT")
+def test_a_wrong_candidate_is_never_timed_nor_trusted_again(caplog):
     race = Race(wrong=1, right=2)
     assert race.winner() == "right"
-    assert race.timed == ["right"] and list(fallback.abandoned) == ["the wrong form of measure"]
+    race.wrong = ""
+    assert race.winner(arguments(16)) == "right"
+    assert race.timed == ["right", "right"] and not fallback.abandoned
+    assert caplog.text.count("rejected the wrong form of measure") == 1
+
+
+def test_losing_every_tiling_abandons_the_fast_path(monkeypatch):
+    with pytest.raises(FastPathError, match=r"Triton for measure.*errs by"):
+        Race(wrong=1, cudnn=2).winner()
+    monkeypatch.delenv("FASTCORE_AT_STRICT")
+    assert Race(wrong=1, cudnn=2).winner() == "cudnn" and fallback.abandoned
+
+
+def test_a_remembered_choice_that_errs_is_replaced():
+    race = Race(first=2, second=1)
+    assert race.winner() == "second"
+    race.wrong = "second"
+    assert race.winner() == "first"
+
+
+@pytest.mark.parametrize("blank", [0, torch.inf])
+def test_a_blank_gradient_does_not_pass_a_wrong_kernel(monkeypatch, blank):
+    def wrong(gradient, weight, *rest):
+        return convolve_backward.reference(gradient, weight.flip(1), *rest)
+
+    monkeypatch.setattr("fastcore_at.kernels.operator.runs_triton", lambda device: True)
+    monkeypatch.setattr(convolve_backward, "triton", wrong)
+    monkeypatch.setattr(convolve_backward, "_trusted", {})
+    operands = (torch.full((2, 4, 4, 8), float(blank)), torch.randn(8, 3, 3, 8), None, [1] * 7, 4, 4)
+    with pytest.raises(FastPathError, match="errs by"):
+        convolve_backward(*operands, *[None] * 6, torch.float32)
 
 
 def test_a_choice_is_remembered_for_its_shape_and_software(monkeypatch):
