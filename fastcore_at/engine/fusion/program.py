@@ -42,6 +42,10 @@ class Program:
             else self.head is not None or not _has_linear(traced.root)
         )
         self.joinable = self._is_joinable()
+        # Unfused layers count: the program of another mode may fuse them.
+        self.moves_statistics = any(
+            isinstance(module, nn.BatchNorm2d) and module.training for module in traced.root.modules()
+        )
         self.last_readers = {source: step for step in self.steps for source in _sources(step)}
 
     def _last_linear(self) -> fx.Node | None:
@@ -128,7 +132,7 @@ class _Execution:
             for source in _sources(step):
                 if program.last_readers[source] is step and source is not program.features:
                     self._joined.pop(source, None)
-        if any(plan.training for plan in plans):
+        if program.moves_statistics:
             self._weights.forget_statistics()
         result, features = self._joined[program.output], self._joined.get(program.features)  # type: ignore[arg-type]
         return list(zip(self._split(result), self._split(features), strict=True))

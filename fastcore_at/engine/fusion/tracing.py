@@ -5,6 +5,7 @@ import contextlib
 import operator
 import random
 import sys
+import threading
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -20,6 +21,9 @@ Taps = Mapping[nn.Module, Callable[[Tensor], Tensor]]
 
 _CONTAINERS = (list, dict, set)
 _IN_PLACE = ("iadd", "isub", "imul", "itruediv", "ifloordiv", "imod", "ipow", "iand", "ior", "ixor")
+
+# fx and `_no_type_tests` patch the whole process. Two threads' traces would undo those patches out of order.
+_one_trace_at_a_time = threading.RLock()
 
 
 class UntraceableError(Exception):
@@ -81,11 +85,14 @@ class _NothingComputed(TorchDispatchMode):
 
 @contextlib.contextmanager
 def _no_type_tests() -> Iterator[None]:
-    """A proxy is neither a tensor nor a tuple, so a model that asks would silently take the wrong branch."""
+    """A proxy is neither a tensor nor a tuple, so a model that asks would silently take the wrong branch.
+
+    Only the tracing thread has proxies, so every other gets the built-in's own answers.
+    """
     original = builtins.isinstance
 
     def guarded(value: Any, kinds: Any) -> bool:
-        if type(value) in (_Proxy, _Attribute):
+        if type(value) is _Proxy or type(value) is _Attribute:
             caller = sys._getframe(1)
             package = caller.f_globals.get("__name__", "").partition(".")[0]
             if caller.f_code.co_name == "is_tensor" or package not in ("torch", *sys.stdlib_module_names):
@@ -114,7 +121,7 @@ class _Tracer(fx.Tracer):
 
     def __init__(self, opaque: dict[type, str], watched: nn.Module | None, taps: Taps) -> None:
         super().__init__()
-        self._taps = taps
+        self._taps, self._thread = taps, threading.get_ident()
         self.tapped: set[nn.Module] = set()
         self._opaque, self._watched, self._ambient = opaque, watched, _ambient_state()
         self.culprit: nn.Module | None = None
@@ -132,7 +139,15 @@ class _Tracer(fx.Tracer):
         whole = type(m) in self._opaque or isinstance(m, torch.jit.ScriptModule) or is_intercepted(m)
         return whole or super().is_leaf_module(m, module_qualified_name)
 
+    def getattr(self, attr: str, attr_val: Any, parameter_proxy_cache: dict[str, Any]) -> Any:
+        if threading.get_ident() != self._thread:
+            return attr_val
+        return super().getattr(attr, attr_val, parameter_proxy_cache)
+
     def call_module(self, m: nn.Module, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        # fx sends every thread's module calls here, such as a data loader's transforms.
+        if threading.get_ident() != self._thread:
+            return forward(*args, **kwargs)
         try:
             if _is_timm_norm_and_activation(m) and not self.is_leaf_module(m, ""):
                 norm = self.create_proxy("call_module", self.path_of_module(m), args, kwargs)
@@ -196,7 +211,7 @@ def trace(model: nn.Module, watched: nn.Module | None = None, taps: Taps | None 
     while True:
         root, tracer = Root(model), _Tracer(opaque, watched, taps or {})
         try:
-            with _without_side_effects(model), _NothingComputed(), _no_type_tests():
+            with _one_trace_at_a_time, _without_side_effects(model), _NothingComputed(), _no_type_tests():
                 graph = tracer.trace(root)
         except Exception as error:
             reason = str(error).strip().partition("\n")[0] or type(error).__name__

@@ -14,6 +14,7 @@ from fastcore_at.engine.precision import LossScale
 from fastcore_at.errors import InputError
 from fastcore_at.kernels import make_key
 from fastcore_at.kernels.launch import recording
+from fastcore_at.kernels.network import tuner
 from fastcore_at.kernels.network.tuner import preferring
 from fastcore_at.kernels.proof import full_precision
 from fastcore_at.methods import Batch, create_method
@@ -52,6 +53,17 @@ def mixed_step(model, x, dtype=None, in_step=True, **options):
         loss = loss_of(first) + 2 * loss_of(second) + (kept.features - second.features).square().mean()
         gradients = torch.autograd.grad(loss, list(model.parameters()), allow_unused=True)
     return [before, slope, after, first.logits, second.features, *gradients, *model.buffers()]
+
+
+class NormInside(nn.Module):
+    """fx can follow it in eval mode only."""
+
+    def __init__(self):
+        super().__init__()
+        self.conv, self.norm = nn.Conv2d(8, 8, 1, bias=False), nn.BatchNorm2d(8)
+
+    def forward(self, x):
+        return x if self.training and x.shape[1] != 8 else self.norm(self.conv(x))
 
 
 def check(step, model, x, **options):
@@ -234,6 +246,11 @@ def test_a_whole_law_step_on_the_kernels_errs_like_autocast(device, name, dtype)
     assert errors[0] <= 3 * errors[1]
 
 
+def test_statistics_that_move_in_an_unfused_layer_are_folded_afresh():
+    head = (nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(8, 5))
+    check(mixed_step, unsettled(nn.Sequential(nn.Conv2d(3, 8, 3), NormInside(), *head)), images())
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize(
     ("name", "fp8"), [("law", False), ("law-paper", False), ("pgd, eval", False), ("pgd, eval", True)]
@@ -261,3 +278,4 @@ def test_resnet18_proves_itself_and_replays_bit_for_bit(name, fp8):
     for _ in range(10):
         graph.replay()
         assert all(map(torch.equal, replayed, eager))
+    assert not tuner.rejected

@@ -1,6 +1,8 @@
 """Models whose meaning a careless trace would change."""
 
+import builtins
 import random
+from concurrent.futures import ThreadPoolExecutor, wait
 
 import pytest
 import torch
@@ -131,6 +133,23 @@ def test_only_the_module_that_cannot_be_traced_runs_plain():
     net = Net(lambda net, x: net.norm(net.conv(net.inner(x))), inner=Branching())
     assert [name for name, _ in explain(net)] == ["inner"]
     assert check_accelerated(net, images()) == 3
+
+
+def test_a_trace_leaves_other_threads_alone():
+    other, x, patched = Net(lambda net, x: net.conv(x)), images(), (builtins.isinstance, nn.Module.__call__)
+    jobs = []
+
+    def body(net, traced):
+        jobs.append(pool.submit(lambda: other(x) if isinstance(x, torch.Tensor) else None))
+        jobs.append(pool.submit(explain, other))
+        jobs[0].exception()
+        assert wait(jobs, timeout=0.2).not_done, "two traces overlapped"
+        return net.conv(traced)
+
+    with ThreadPoolExecutor(1) as pool:
+        assert explain(Net(body)) == []
+    assert torch.equal(jobs[0].result(), other(x)) and jobs[1].result() == []
+    assert (builtins.isinstance, nn.Module.__call__) == patched
 
 
 def test_a_changed_attribute_is_traced_again():
