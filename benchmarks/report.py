@@ -16,6 +16,7 @@ import torch
 import triton
 
 import fastcore_at
+from fastcore_at.kernels.network import tuner
 
 Entry = dict[str, Any]
 
@@ -55,6 +56,7 @@ class Report:
         return without_folders(self.data)
 
     def save(self) -> None:
+        self.data["rejected_tilings"] = {form: str(error) for form, error in tuner.rejected.items()}
         if self._path is not None:
             self._path.parent.mkdir(parents=True, exist_ok=True)
             unfinished = self._path.with_name(f"{self._path.name}.part")

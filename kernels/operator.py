@@ -8,7 +8,7 @@ from typing import Any, Generic, ParamSpec, TypeVar
 import torch
 from torch import Tensor
 
-from fastcore_at.kernels.fallback import abandon
+from fastcore_at.kernels.fallback import FastPathError, abandon
 from fastcore_at.kernels.launch import INTERPRETING, tensors_in
 from fastcore_at.kernels.proof import prove
 
@@ -95,6 +95,9 @@ class Operator(Generic[P, R]):
         if key not in self._trusted:
             # The proof reads results back, which a capture forbids.
             if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
+                if self.accepts(*args):
+                    cause = FastPathError("it first met this shape inside a capture. Call it once before.")
+                    abandon(f"the Triton kernel {self.name}", cause)
                 return False
             self._trusted[key] = self.accepts(*args) and self._passes_proof(args)
         return self._trusted[key]

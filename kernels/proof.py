@@ -118,7 +118,8 @@ def _compare_bits(position: int, summing: float, ours: Tensor, theirs: Tensor, e
 
 
 def _compare_floats(position: int, summing: float, ours: Tensor, theirs: Tensor, exact: Tensor) -> None:
-    rounding = max(torch.finfo(ours.dtype).eps / 2, summing)
+    # PyTorch's own error already holds an FP8 rounding. One more would let an error of a tenth through.
+    rounding = max(torch.finfo(ours.dtype).eps / 2 * (ours.element_size() > 1), summing)
     wide = torch.float64 if exact.dtype == torch.float64 else torch.float32
     ours, theirs, exact = ours.to(wide), theirs.to(wide), exact.to(wide)
     # fp16 gradients overflow by design until the loss scale has settled.
