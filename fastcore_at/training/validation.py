@@ -26,7 +26,7 @@ _RELATIVE_COSTS = {
     ("cuda", "bf16"): (2.0, 20.0),
     ("cuda", "fp16"): (20.0, 20.0),
     ("cuda", "fp32"): (4.0, 4.0),
-    ("cpu", "bf16"): (1.0, 2.5),
+    ("cpu", "bf16"): (0.7, 2.0),
 }
 
 
@@ -40,8 +40,8 @@ def plan(settings: Settings, method: Method, splits: Splits, device: torch.devic
     epoch_cost = (forward + to_input + 2 * to_weights) * len(splits.train)
     validation_cost = (1 + (method.averaging != "none")) * (21 * search + 2 * score) + 3 * search + score
     affordable = BUDGET * epoch_cost * settings.epochs / validation_cost
-    # At least four looks, so that there is a checkpoint from before any collapse.
-    wanted = max(affordable / min(settings.epochs, 4), 50, splits.train.num_classes)
+    # At least three looks, so that there is a checkpoint from before any collapse.
+    wanted = max(affordable / min(settings.epochs, 3), 50, splits.train.num_classes)
     most = max(1000, 5 * splits.train.num_classes)
     samples = min(settings.val_samples or int(min(wanted, most)), len(splits.validation))
     times = settings.validations or max(int(affordable / samples), 1)

@@ -108,7 +108,7 @@ def test_validation_costs_under_a_tenth_and_ends_the_run(epochs):
     planned = validation.plan(settings, method, Splits(Sized(49_000), Sized(1000), ""), torch.device("cpu"))
     due = [epoch for epoch in range(1, epochs + 1) if validation.is_due(epoch, planned)]
     assert (len(due), due[-1]) == (planned.validations, epochs)
-    assert len(due) >= min(epochs, 4)
+    assert len(due) >= min(epochs, 3)
     # Two sets of weights go through 12 forward and 10 backward passes. LAW takes 8 for a training image.
     passes = len(due) * planned.val_samples * 2 * 22 + (epochs - len(due)) * planned.watch_samples * 17
     assert 0.05 < passes / (8 * 49_000 * epochs) < 0.1
