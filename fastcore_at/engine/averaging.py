@@ -19,6 +19,5 @@ def next_blend(method: Method, updates: Tensor, gate: Tensor | None, dtype: torc
 
 def is_warm(method: Method, updates: int) -> bool:
     """Whether the average has run long enough to stand for the trained model."""
-    # A constant decay starts from the initial weights: after five horizons they are under 1% of it.
-    horizons = 5 if method.averaging == "ema" else 1
-    return method.averaging != "none" and updates >= round(horizons / (1 - method.ema_decay))
+    # Five horizons. Before that it lags the live weights, or still holds over 1% of the initial ones.
+    return method.averaging != "none" and updates >= round(5 / (1 - method.ema_decay))

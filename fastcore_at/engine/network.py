@@ -83,9 +83,11 @@ class ModelNetwork:
             return self(images)
 
     def differentiable_gradient(self, loss: Callable[[Output], Tensor], images: Tensor) -> Tensor:
-        images = images.detach().requires_grad_()
+        # On the CPU, a channels-last double backward is up to three times slower.
+        images = (images.contiguous() if images.is_cpu else images).detach().requires_grad_()
+        layout = _contiguous_filters(self._model) if images.is_cpu else contextlib.nullcontext()
         # Batch-norm saves its running statistics, unread, and autograd objects when a fused pass moves them.
-        with torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda saved: saved):
+        with layout, torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda saved: saved):
             # The fused kernels have no second derivative: they would redo the pass on stock operators.
             (output,) = self._run([images], None, attack=False)
             return self._differentiate(loss(output), [images], create_graph=True)[0]
@@ -183,20 +185,31 @@ def _keeping_autocast_cache() -> Iterator[None]:
         torch.clear_autocast_cache()
 
 
-@contextlib.contextmanager
-def _copied_statistics(model: nn.Module) -> Iterator[None]:
+def _copied_statistics(model: nn.Module) -> contextlib.AbstractContextManager[None]:
     """PyTorch's eval-mode backward reads the running statistics as they are by then, moved or not."""
     names = ("running_mean", "running_var")
     slots = [
         (m._buffers, name) for m in model.modules() for name in names if m._buffers.get(name) is not None
     ]
-    originals: list[Any] = [buffers[name] for buffers, name in slots]
+    return _swapped(slots, lambda originals: torch._foreach_mul(originals, 1))
+
+
+def _contiguous_filters(model: nn.Module) -> contextlib.AbstractContextManager[None]:
+    convolutions = (m for m in model.modules() if isinstance(m, nn.Conv2d))
+    slots = [(m._parameters, "weight") for m in convolutions if "weight" in m._parameters]
+    return _swapped(slots, lambda originals: [weight.contiguous() for weight in originals])
+
+
+@contextlib.contextmanager
+def _swapped(
+    slots: Sequence[tuple[Any, str]], convert: Callable[[list[Tensor]], Sequence[Tensor]]
+) -> Iterator[None]:
+    """For the block, each (table, name) holds what `convert` makes of its tensor."""
+    originals = [table[name] for table, name in slots]
     try:
-        for (buffers, name), copy in zip(
-            slots, torch._foreach_mul(originals, 1) if slots else (), strict=True
-        ):
-            buffers[name] = copy
+        for (table, name), stand_in in zip(slots, convert(originals) if slots else (), strict=True):
+            table[name] = stand_in
         yield
     finally:
-        for (buffers, name), original in zip(slots, originals, strict=True):
-            buffers[name] = original
+        for (table, name), original in zip(slots, originals, strict=True):
+            table[name] = original

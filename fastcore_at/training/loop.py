@@ -18,7 +18,7 @@ from fastcore_at.training.progress import Display, Pace, clock, training_summary
 from fastcore_at.training.schedule import rates_at
 from fastcore_at.training.settings import Settings
 from fastcore_at.training.state import State
-from fastcore_at.training.validation import ROBUST, WATCHED, Validator
+from fastcore_at.training.validation import ROBUST, WATCHED, Validator, rank
 
 # An epoch's end is saved too, unless saving would take over this share of the time.
 _SAVING_SHARE = 0.03
@@ -48,7 +48,7 @@ class Loop:
         ]
         self._total = len(self._sizes) * settings.epochs
         # The checkpoint is the record of its own score, so a crash between two writes cannot part them.
-        self._best = _rank(run.best.validation) if run.tensors_path("best").exists() else None
+        self._best = rank(run.best.validation) if run.tensors_path("best").exists() else None
         self._signals: list[int] = []
         self._saved_at, self._saving_seconds = time.perf_counter(), 0.0
 
@@ -162,13 +162,14 @@ class Loop:
     def _validate(self) -> dict[str, Any]:
         how = {**self._card.validation, "balanced": self._validator.balanced}
         attacks = {"live": ("clean", "fgsm", ROBUST), "average": ("clean", ROBUST)}
-        scores = {}
-        for kind in ["live", "average"] if int(self._engine.average_updates) else ["live"]:
-            weights = self._weights(kind)
-            scores[kind] = self._validator.score(weights, attacks[kind], None, self._save_if_due)
-            if self._best is None or _rank(scores[kind]) > self._best:
-                self._best = _rank(scores[kind])
-                self._write("best", kind, weights, {**how, **scores[kind]})
+        scores = {
+            kind: self._validator.score(self._weights(kind), attacks[kind], None, self._save_if_due)
+            for kind in (["live", "average"] if int(self._engine.average_updates) else ["live"])
+        }
+        kind = validation.better_of(scores, how["samples"], strictly=self._settings.select_on == "test")
+        if self._best is None or rank(scores[kind]) > self._best:
+            self._best = rank(scores[kind])
+            self._write("best", kind, self._weights(kind), {**how, **scores[kind]})
         return {**how, **scores}
 
     def _weights(self, kind: str) -> Mapping[str, Tensor]:
@@ -207,7 +208,3 @@ class Loop:
                 f"The weights became non-finite by step {self._engine.steps}, so the run stopped. "
                 "Its earlier checkpoints are untouched. Try a lower --lr, or --set clip_norm=10."
             )
-
-
-def _rank(scores: Mapping[str, Any]) -> tuple[float, float]:
-    return scores[ROBUST], scores["clean"]

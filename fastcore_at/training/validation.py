@@ -61,6 +61,21 @@ def is_due(epochs_done: int, settings: Settings) -> bool:
     return epochs_done * settings.validations % settings.epochs < settings.validations
 
 
+def rank(scores: Mapping[str, float]) -> tuple[float, float]:
+    return scores[ROBUST], scores["clean"]
+
+
+def better_of(scores: Mapping[str, Mapping[str, float]], samples: int, strictly: bool) -> str:
+    """Of one epoch's live and averaged weights, the more robust.
+
+    Unless `strictly`, a lead within one standard error is not worth a larger loss of clean accuracy.
+    """
+    top = max(rank(each)[0] for each in scores.values())
+    error = 0 if strictly else (top * max(100 - top, 0) / samples) ** 0.5
+    close = [kind for kind in scores if scores[kind][ROBUST] >= top - error]
+    return max(close, key=lambda kind: sum(rank(scores[kind])))
+
+
 def has_collapsed(one_step: float, many_steps: float) -> bool:
     """Catastrophic overfitting: the model withstands one step, but not several."""
     return one_step - many_steps >= 20 and many_steps <= one_step / 2

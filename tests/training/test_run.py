@@ -131,8 +131,8 @@ def test_a_collapse_is_announced_and_the_best_checkpoint_stays(train, monkeypatc
     assert (run.best.epoch, run.last.epoch, run.last.validation["pgd-10"]) == (2, 4, 1)
 
 
-@pytest.mark.parametrize("average, best", [((50, 0, 45), "average"), ((10, 0, 10), "live")])
-@pytest.mark.parametrize("decay, last", [(0.999, "live"), (0.8, "average")])
+@pytest.mark.parametrize("average, best", [((50, 0, 70), "average"), ((10, 0, 10), "live")])
+@pytest.mark.parametrize("decay, last", [(0.999, "live"), (0.5, "average")])
 def test_best_weighs_both_and_last_is_the_average_once_warm(average, best, decay, last, train, monkeypatch):
     scripted(monkeypatch, (60, 45, 40), average)
     run = train(averaging="se-ema", ema_decay=decay, validations=1, watch_samples=0)
