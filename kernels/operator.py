@@ -10,7 +10,7 @@ from torch import Tensor
 
 from fastcore_at.kernels.fallback import FastPathError, abandon
 from fastcore_at.kernels.launch import INTERPRETING, tensors_in
-from fastcore_at.kernels.proof import prove
+from fastcore_at.kernels.proof import prove, without_autocast
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -79,7 +79,7 @@ class Operator(Generic[P, R]):
 
     def prove(self, body: Callable[..., R], args: Sequence[Any]) -> None:
         """Raise FastPathError unless `body` can stand in for the reference on `args`."""
-        with torch.autocast("cuda", enabled=False), torch.autocast("cpu", enabled=False):
+        with without_autocast():
             prove(body, self.reference, args, self.mutated, packs_bits=self._packs_bits, judged=self._judged)
 
     def _run(self, *args: Any) -> R:

@@ -15,6 +15,12 @@ REPEATS = 1 if INTERPRETING else 16
 
 
 @contextlib.contextmanager
+def without_autocast() -> Iterator[None]:
+    with torch.autocast("cuda", enabled=False), torch.autocast("cpu", enabled=False):
+        yield
+
+
+@contextlib.contextmanager
 def full_precision() -> Iterator[None]:
     """Turn TF32 and autocast off, so that fp32 means fp32."""
     with contextlib.ExitStack() as stack:
@@ -30,7 +36,7 @@ def full_precision() -> Iterator[None]:
             if matmul != "highest":
                 stack.callback(torch.set_float32_matmul_precision, matmul)
                 torch.set_float32_matmul_precision("highest")
-        with torch.autocast("cuda", enabled=False), torch.autocast("cpu", enabled=False):
+        with without_autocast():
             yield
 
 

@@ -22,7 +22,7 @@ from fastcore_at.engine.update import Update
 from fastcore_at.engine.weights import float_tensors, home_of
 from fastcore_at.errors import InputError
 from fastcore_at.kernels import make_key
-from fastcore_at.kernels.proof import cudnn_switch
+from fastcore_at.kernels.proof import cudnn_switch, without_autocast
 from fastcore_at.loaders.resident import Drawn
 from fastcore_at.methods import Batch, Clock, Method, Outcome, State, Task
 from fastcore_at.methods.mixing import mixed
@@ -54,7 +54,7 @@ class Engine:
         method: Method,
         options: EngineOptions,
         seed: int,
-        extent: Extent = Extent(),  # noqa: B008
+        extent: Extent,
     ) -> None:
         if isinstance(model, DataParallel | DistributedDataParallel):
             raise InputError(f"{type(model).__name__} is not supported yet. Pass the plain module.")
@@ -249,7 +249,6 @@ def _step_settings() -> Iterator[None]:
         cudnn_switch("benchmark", True),
         cudnn_switch("deterministic", True),
         torch.enable_grad(),
-        torch.autocast("cuda", enabled=False),
-        torch.autocast("cpu", enabled=False),
+        without_autocast(),
     ):
         yield

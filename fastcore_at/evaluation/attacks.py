@@ -10,6 +10,7 @@ from torch import Tensor
 from fastcore_at.attacks import Noise, Start, Threat
 from fastcore_at.errors import InputError
 from fastcore_at.methods import Network, Output
+from fastcore_at.methods.batch import per_sample
 
 
 def margins(logits: Tensor, y: Tensor) -> Tensor:
@@ -43,7 +44,7 @@ class GradientAttack:
             else:
                 output = network(point)
             margin = margins(output.logits, y).nan_to_num(-torch.inf)
-            worst = torch.where((margin < lowest).view(-1, *[1] * (x.ndim - 1)), point, worst)
+            worst = torch.where(per_sample(margin < lowest, x), point, worst)
             lowest = torch.minimum(lowest, margin)
             if step < self.steps:
                 point = threat.step(point, gradient, x, self.step_size)

@@ -36,6 +36,11 @@ def scores_text(scores: Mapping[str, Any]) -> str:
     return " ".join(f"{name} {scores[name]:.1f}" for name in ("clean", "fgsm", ROBUST) if name in scores)
 
 
+def _watch(scores: Mapping[str, float], pgd: str, samples: int | None) -> dict[str, Any]:
+    steps = int(pgd.removeprefix("pgd-"))
+    return {"single_step": scores["fgsm"], "pgd": scores[pgd], "pgd_steps": steps, "samples": samples}
+
+
 class Loop:
     def __init__(
         self, run: Run, settings: Settings, state: State, card: Card, validator: Validator, display: Display
@@ -137,23 +142,12 @@ class Loop:
         if not due and settings.watch_samples:
             attacks, samples = ("fgsm", WATCHED), settings.watch_samples
             scores = self._validator.score(self._weights("live"), attacks, samples, self._save_if_due)
-            found["watch"] = {
-                "single_step": scores["fgsm"],
-                "pgd": scores[WATCHED],
-                "pgd_steps": 5,
-                "samples": samples,
-            }
+            found["watch"] = _watch(scores, WATCHED, samples)
             due = validation.has_collapsed(scores["fgsm"], scores[WATCHED]) and not found["collapsed"]
         if due:
             found["validation"] = self._validate()
             live = found["validation"]["live"]
-            samples = settings.val_samples or 0
-            found["watch"] = {
-                "single_step": live["fgsm"],
-                "pgd": live[ROBUST],
-                "pgd_steps": 10,
-                "samples": samples,
-            }
+            found["watch"] = _watch(live, ROBUST, settings.val_samples)
             found["collapsed"] = validation.has_collapsed(live["fgsm"], live[ROBUST])
         seconds = time.perf_counter() - started
         self._display.pace.add_inspection(seconds, full=due)

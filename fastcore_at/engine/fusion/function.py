@@ -12,6 +12,7 @@ from fastcore_at.engine.fusion.regions import Pool
 from fastcore_at.kernels.network.images import pack_images
 from fastcore_at.kernels.network.library import channels_first, channels_last
 from fastcore_at.kernels.network.tiles import OCTET
+from fastcore_at.kernels.proof import without_autocast
 
 
 class _Pack(torch.autograd.Function):
@@ -40,15 +41,11 @@ def packed(batches: list[Tensor], dtype: torch.dtype) -> Tensor:
     return _Pack.apply(dtype, *batches)
 
 
-def _without_autocast(device: torch.device) -> torch.autocast:
-    return torch.autocast("cuda" if device.type == "cuda" else "cpu", enabled=False)
-
-
 class _Region(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, run: Pass, differentiated: set[str], token: Tensor, *inputs: Tensor) -> Any:
         forward = Forward(run, list(inputs), differentiated)
-        with _without_autocast(token.device):
+        with without_autocast():
             outputs = forward.outputs()
         ctx.run, ctx.keys, ctx.forms = run, list(forward.tape), [(out.shape, out.dtype) for out in outputs]
         ctx.set_materialize_grads(False)
@@ -78,7 +75,7 @@ class _Region(torch.autograd.Function):
             for name, gradient, (shape, dtype) in zip(run.plan.outputs, given, ctx.forms, strict=True)
             if gradient is not None or name not in features
         }
-        with _without_autocast(token.device):
+        with without_autocast():
             if torch.is_grad_enabled():
                 results = differentiable_backward(run, saved[len(ctx.keys) :], gradients, wanted, weights)
             else:
