@@ -67,9 +67,13 @@ def prove(
     `judged` may regroup the results (returned, then mutated), to give one that lies near zero a scale.
     """
     ours = _results(fast, args, mutated)
-    for _ in range(REPEATS):
-        if not all(map(_identical, ours, _results(fast, args, mutated))):
-            raise FastPathError("it gave different results for the same input")
+    changes = [
+        (_bytes(first) != _bytes(again)).any()
+        for _ in range(REPEATS)
+        for first, again in zip(ours, _results(fast, args, mutated), strict=True)
+    ]
+    if changes and torch.stack(changes).any():
+        raise FastPathError("it gave different results for the same input")
     theirs = _results(stock, args, mutated)
     with full_precision(), cudnn_switch("benchmark", False):
         exact = _results(stock, _widened(args), mutated)
@@ -113,8 +117,8 @@ def _widened(args: Sequence[Any]) -> list[Any]:
     return list(map(widen, args))
 
 
-def _identical(first: Tensor, second: Tensor) -> bool:
-    return torch.equal(*(tensor.contiguous().view(-1).view(torch.uint8) for tensor in (first, second)))
+def _bytes(tensor: Tensor) -> Tensor:
+    return tensor.contiguous().view(-1).view(torch.uint8)
 
 
 def _compare_bits(position: int, summing: float, ours: Tensor, theirs: Tensor, exact: Tensor) -> None:
@@ -130,8 +134,7 @@ def _compare_floats(position: int, summing: float, ours: Tensor, theirs: Tensor,
     ours, theirs, exact = ours.to(wide), theirs.to(wide), exact.to(wide)
     # fp16 gradients overflow by design until the loss scale has settled.
     finite = theirs.isfinite() & exact.isfinite()
-    our_error, their_error, size = (
-        float(torch.where(finite, values, 0).norm()) for values in (ours - exact, theirs - exact, exact)
-    )
+    norms = [torch.where(finite, values, 0).norm() for values in (ours - exact, theirs - exact, exact)]
+    our_error, their_error, size = torch.stack(norms).tolist()
     if not our_error <= 2 * their_error + rounding * size:
         raise FastPathError(f"result {position} errs by {our_error:.3g}, and PyTorch's by {their_error:.3g}")
