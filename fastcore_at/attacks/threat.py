@@ -10,7 +10,7 @@ from fastcore_at.attacks.noise import Noise
 from fastcore_at.errors import InputError
 from fastcore_at.kernels import l2_step, sign_step
 from fastcore_at.kernels.layout import sample_size
-from fastcore_at.kernels.perturb import Norm
+from fastcore_at.kernels.perturb import Amount, Norm
 
 Start = Literal["zero", "bernoulli", "uniform", "normal"]
 
@@ -49,8 +49,19 @@ class Threat:
         return l2_step(x, direction, x, radius * noise.uniform(x, len(x)), radius, box)
 
     def step(
-        self, point: Tensor, gradient: Tensor, x: Tensor, size: float, project: bool = True, box: bool = True
+        self,
+        point: Tensor,
+        gradient: Tensor,
+        x: Tensor,
+        size: Amount,
+        project: bool = True,
+        box: bool = True,
+        *,
+        eps: Tensor | None = None,
     ) -> Tensor:
-        """The steepest step of length `size`, brought back into the ball and into [0, 1]."""
-        radius = self.eps if project else torch.inf
+        """The steepest step of length `size`, brought back into the ball and into [0, 1].
+
+        `eps` gives each sample a ball of its own.
+        """
+        radius = (self.eps if eps is None else eps) if project else torch.inf
         return (sign_step if self.norm == "linf" else l2_step)(point, gradient, x, size, radius, box)

@@ -3,16 +3,15 @@
 import contextlib
 import gc
 import traceback
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import torch
 from torch import Tensor, nn
 
 from fastcore_at.engine.host_state import RepeatCheck
+from fastcore_at.engine.loops import Action, Loops
 from fastcore_at.kernels.fallback import FastPathError, abandon
-
-Action = Callable[[], None]
 
 # A second step shows any host value that the capture froze.
 _PROOF_STEPS = 2
@@ -48,7 +47,9 @@ class CudaGraphs:
         finally:
             torch.cuda.set_sync_debug_mode(before)
 
-    def record(self, action: Action) -> Action:
+    @contextlib.contextmanager
+    def recording(self) -> Iterator[Action]:
+        """Captures the block. What it yields replays it afterwards."""
         pool = self._graphs[0].pool() if self._graphs else None
         self._graphs.append(graph := torch.cuda.CUDAGraph())
         # The collector could destroy some other graph, which would invalidate this capture.
@@ -57,11 +58,15 @@ class CudaGraphs:
         try:
             # thread_local: a data loader's threads may call CUDA meanwhile.
             with torch.cuda.graph(graph, pool, self._stream, capture_error_mode="thread_local"):
-                action()
+                yield graph.replay
         finally:
             if collecting:
                 gc.enable()
-        return graph.replay
+
+    def record(self, action: Action) -> Action:
+        with self.recording() as replay:
+            action()
+        return replay
 
 
 def graphs_for(device: torch.device) -> CudaGraphs | None:
@@ -80,16 +85,22 @@ def restore_generators(states: dict[str, Tensor], device: torch.device) -> None:
         torch.cuda.set_rng_state(states["cuda"], device)
 
 
-def capture(action: Action, state: Sequence[Tensor], model: nn.Module, graphs: CudaGraphs) -> Action:
-    """A replay of `action`, or else `action` itself. `state`, all that it changes, is left as it was."""
+def capture(
+    action: Action, state: Sequence[Tensor], model: nn.Module, graphs: CudaGraphs, loops: Loops | None = None
+) -> Action:
+    """A replay of `action`, or else `action` itself. `state`, all that it changes, is left as it was.
+
+    `loops` runs those loops of `action` whose lengths are on the device.
+    """
     device = state[0].device
     _forget_streams(model)
     start, generators = [tensor.clone() for tensor in state], generator_states(device)
 
     def trial(run: Action, steps: int = _PROOF_STEPS) -> list[Tensor]:
         try:
-            for _ in range(steps):
-                run()
+            with loops.surveying() if loops else contextlib.nullcontext():
+                for _ in range(steps):
+                    run()
             return [tensor.clone() for tensor in state]
         finally:
             torch._foreach_copy_(list(state), start)
@@ -106,7 +117,7 @@ def capture(action: Action, state: Sequence[Tensor], model: nn.Module, graphs: C
         with graphs.warming():
             expected = trial(without_syncs)
             spread = _disagreement(trial(RepeatCheck(action, model, device)), expected, start)
-            replay = graphs.record(action)
+            replay = loops.record(action, graphs) if loops else graphs.record(action)
             trial(action, steps=0)
             error = _disagreement(trial(replay), expected, start)
         # Layers that add with atomics do not even repeat themselves.

@@ -2,9 +2,9 @@
 
 import contextlib
 import functools
-from collections.abc import Hashable, Iterator, Mapping
+from collections.abc import Hashable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import Protocol
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
@@ -13,6 +13,7 @@ from torch.nn.parallel import DataParallel, DistributedDataParallel
 from fastcore_at.attacks import Noise
 from fastcore_at.engine import capture
 from fastcore_at.engine.averaging import next_blend
+from fastcore_at.engine.bookmark import Bookmark
 from fastcore_at.engine.host_state import describe
 from fastcore_at.engine.metrics import Metrics
 from fastcore_at.engine.network import ModelNetwork
@@ -24,11 +25,12 @@ from fastcore_at.errors import InputError
 from fastcore_at.kernels import make_key
 from fastcore_at.kernels.proof import cudnn_switch, without_autocast
 from fastcore_at.loaders.resident import Drawn
-from fastcore_at.methods import Batch, Clock, Method, Outcome, State, Task
+from fastcore_at.methods import Batch, Clock, Method, Outcome, Review, State, Task
 from fastcore_at.methods.mixing import mixed
 from fastcore_at.methods.state import tensors_of
 
 _MOST_GRAPHS = 12
+_BOOKMARK = "bookmark."
 
 
 class Feed(Protocol):
@@ -64,12 +66,19 @@ class Engine:
         self.precision = "fp64" if wide else choose_precision(options.precision, self.device)
         self._loss_scale = LossScale(self.device) if self.precision == "fp16" else None
         compute = self.dtype if wide else DTYPES[self.precision]
+        averages, perturbs = method.averaging != "none", method.weight_perturbation > 0
+        self._update = Update(model, optimizer, averages, self._loss_scale, options.clip_norm, perturbs)
         self.network = ModelNetwork(
-            model, compute, self._loss_scale, options.features, fuse=options.fuse, fp8=options.fp8
+            model,
+            compute,
+            self._loss_scale,
+            options.features,
+            fuse=options.fuse,
+            fp8=options.fp8,
+            update=self._update,
         )
-        self._update = Update(
-            model, optimizer, method.averaging != "none", self._loss_scale, options.clip_norm
-        )
+        self._bookmark = Bookmark(model, optimizer)
+        self._classes: int | None = None
         self._graphs = capture.graphs_for(self.device) if options.capture else None
         self._programs: dict[Hashable, _Program] = {}
         self._method_state: State | None = None
@@ -90,6 +99,7 @@ class Engine:
         )
         classes, width = output.logits.shape[1], output.features.shape[1] if output.has_features else None
         self.method.confidence(classes)
+        self._classes = classes
         # Step -1 is one that no run reaches.
         noise = Noise(self.key.clone().index_fill_(0, self.key.new_ones(1), -1))
         task = Task(shape, classes, batch_size, noise, self.dtype, width, self.extent.samples, pad)
@@ -97,6 +107,10 @@ class Engine:
         if waiting := self._waiting_state:
             self._waiting_state = {}
             self.load_state_dict(self.state_dict() | waiting)
+
+    @property
+    def method_state(self) -> State:
+        return self._method_state or {}
 
     @property
     def captured(self) -> bool:
@@ -138,7 +152,7 @@ class Engine:
             buffers = [buffer for buffer in self.model.buffers() if id(buffer) not in flat]
             state = [*self._update.mutated(), *self._counters().values(), *buffers, *feed.mutated()]
             with self._update.moving():
-                program.run = capture.capture(eager, state, self.model, self._graphs)
+                program.run = capture.capture(eager, state, self.model, self._graphs, self.network.loops)
             if program.run is eager:
                 self._programs.clear()
                 self._graphs = None
@@ -152,16 +166,21 @@ class Engine:
             advance = (self.key[1] + 1) // replays - key[1]  # type: ignore[assignment]
         x, y, index, crop = feed.draw(size, key, advance)
         clock = Clock(key[1], self.extent.batches_per_epoch, self.extent.epochs)
-        batch = Batch(x, y, Noise(self.key), index, self._method_state or {}, name, clock, crop)
+        batch = Batch(
+            x, y, Noise(self.key), index, self.method_state, name, clock, crop, classes=self._classes
+        )
         return mixed(batch, self.method.mix, Noise(key, first_stream=2**29))
 
     def _compute(self, feed: Feed, size: int, name: str) -> list[str]:
         batch, parameters = self._draw(feed, size, name), self._update.trainable
         scale = self._loss_scale.value if self._loss_scale else None
+        self._update.is_perturbed = False
         with self.network.step():
             outcome = self.method.loss(self.network, batch)
             if not isinstance(outcome, Outcome):
                 raise InputError(f"A method's loss must return an Outcome, not {type(outcome).__name__}.")
+            if self.method.weight_perturbation and not self._update.is_perturbed:
+                raise InputError("weight_perturbation needs a loss that ends with self.minimize(...).")
             wanted = [*parameters.values(), *(outcome.input_gradient or ())[:1]]
             found = torch.autograd.grad(outcome.loss, wanted, scale, allow_unused=True)
         gradients = {name: value for name, value in zip(parameters, found, strict=False) if value is not None}
@@ -192,6 +211,16 @@ class Engine:
         self.metrics.record(values, len(batch.y))
         return gate
 
+    def review(self, held_out: Iterable[tuple[Tensor, Tensor]] = ()) -> dict[str, Any]:
+        """Show the method the epoch that has ended, and `held_out` if it looks. Returns its log."""
+        noise, state = Noise(self.key, first_stream=2**28), self.method_state
+        # Every model takes contiguous images.
+        placed = ((x.to(self.device, self.dtype).contiguous(), y.to(self.device).long()) for x, y in held_out)
+        batches = (Batch(x, y, noise, state=state, classes=self._classes) for x, y in placed)
+        review = Review(state, self.metrics.read(), batches, self._bookmark.keep, self._bookmark.revert)
+        with _step_settings(), self.network.step():
+            return self.method.close_epoch(self.network, review)
+
     def _counters(self) -> dict[str, Tensor]:
         scale = (
             {"loss_scale": self._loss_scale.value, "calm_steps": self._loss_scale.calm}
@@ -204,7 +233,7 @@ class Engine:
             "metric_sums": self.metrics.sums,
             "metric_samples": self.metrics.samples,
             **scale,
-            **{f"method.{name}": tensor for name, tensor in tensors_of(self._method_state or {}).items()},
+            **{f"method.{name}": tensor for name, tensor in tensors_of(self.method_state).items()},
         }
 
     def state_dict(self) -> dict[str, Tensor]:
@@ -213,10 +242,15 @@ class Engine:
         return {
             **self._counters(),
             **self._waiting_state,
+            **{_BOOKMARK + name: tensor for name, tensor in self._bookmark.tensors.items()},
             **{f"average.{name}": view for name, view in average.items()},
         }
 
     def load_state_dict(self, saved: Mapping[str, Tensor]) -> None:
+        marked = {
+            key.removeprefix(_BOOKMARK): saved[key].clone() for key in saved if key.startswith(_BOOKMARK)
+        }
+        self._bookmark.tensors = marked
         if self._method_state is None:
             # The method's own part waits for the first batch, which gives it its shapes.
             self._waiting_state = {key: saved[key].clone() for key in saved if key.startswith("method.")}

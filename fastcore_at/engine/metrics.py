@@ -34,6 +34,10 @@ class Metrics:
         """Since the last reset, in the order of `names`."""
         return self.sums[: len(self.names)] / self.samples
 
+    def read(self) -> dict[str, float]:
+        """The means by name. Waits for the device."""
+        return dict(zip(self.names, self.means().tolist(), strict=True))
+
     def reset(self) -> None:
         self.sums.zero_()
         self.samples.zero_()

@@ -7,19 +7,27 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from fastcore_at.attacks.multistep import Mode, Slope
 from fastcore_at.engine.fusion import Fuser, Purpose, Weights, accelerate, plain
+from fastcore_at.engine.loops import Loops
 from fastcore_at.engine.precision import LossScale
 from fastcore_at.engine.taps import Tap, Taps, find_module
+from fastcore_at.engine.update import Update
+from fastcore_at.engine.weights import restoring
 from fastcore_at.errors import InputError
 from fastcore_at.kernels.fallback import abandon
-from fastcore_at.methods.network import Mode, Output, at_least_fp32
+from fastcore_at.methods.network import Output, at_least_fp32
 from fastcore_at.models import evaluating, logits_of
+
+# The loss scale suits the mean loss of a batch of about this size. A summed loss would overflow under it.
+_SCALED_BATCH = 128
 
 
 class ModelNetwork:
     """The `Network` of a plain module. `dtype` is that of its convolutions and matrix products.
 
     With `fp8`, the fused attack passes that are not kept run their convolutions in FP8.
+    Only with `update` can it perturb the weights or look ahead.
     """
 
     def __init__(
@@ -31,12 +39,14 @@ class ModelNetwork:
         *,
         fuse: bool = True,
         fp8: bool = False,
+        update: Update | None = None,
     ) -> None:
         self._model, self._dtype, self._loss_scale, self._fp8 = plain(model), dtype, loss_scale, fp8
         self._feature_module = find_module(self._model, features, "features") if features else None
         if fp8 and not (fuse and dtype.itemsize == 2):
             raise InputError("FP8 attacks need the fused network, at precision bf16 or fp16.")
         self._fuser = Fuser(self._model, self._feature_module) if fuse else None
+        self._update, self.loops = update, Loops()
         self._weights: Weights | None = None
         self._one: Tensor | None = None
         self._taps: dict[tuple[str, ...], tuple[Taps, Fuser | None]] = {}
@@ -78,9 +88,25 @@ class ModelNetwork:
             (gradient,) = self._differentiate(loss(output), [images], retain_graph=keep)
         return gradient, output if keep else output.detach()
 
+    def pullback(self, slope: Slope, images: Tensor, *, mode: Mode = "train") -> tuple[Tensor, Tensor]:
+        images = images.detach().requires_grad_()
+        with torch.enable_grad(), self._in_mode(mode):
+            (output,) = self._run([images], self._fuser, attack=True)
+        logits = output.logits.detach()
+        if self._loss_scale is None:
+            return torch.autograd.grad(output.logits, images, slope(logits))[0], logits
+        scale = self._loss_scale.value / max(len(images), _SCALED_BATCH)
+        return torch.autograd.grad(output.logits, images, slope(logits) * scale)[0] / scale, logits
+
+    def repeat(self, step: Callable[[int], None], counts: Tensor, size: int, sure: int = 1) -> None:
+        self.loops.repeat(step, counts, size, sure)
+
     def constant(self, images: Tensor, *, mode: Mode = "train") -> Output:
-        with torch.no_grad(), evaluating(self._model) if mode == "eval" else contextlib.nullcontext():
+        with torch.no_grad(), self._in_mode(mode):
             return self(images)
+
+    def _in_mode(self, mode: Mode) -> contextlib.AbstractContextManager[None]:
+        return evaluating(self._model) if mode == "eval" else contextlib.nullcontext()
 
     def differentiable_gradient(self, loss: Callable[[Output], Tensor], images: Tensor) -> Tensor:
         # On the CPU, a channels-last double backward is up to three times slower.
@@ -109,6 +135,42 @@ class ModelNetwork:
         # Its weights may change within the step.
         with self._autocast(inputs.device, caching=False):
             return at_least_fp32(self._others[module](inputs))
+
+    @contextlib.contextmanager
+    def trial(self) -> Iterator[None]:
+        with restoring(self._model.buffers()), self.step():
+            yield
+
+    def perturb_weights(self, loss: Callable[[], Tensor], share: float | Tensor) -> None:
+        update = self._trained()
+        with self.trial():
+            gradients = self._scaled_gradients(loss(), update.perturbable())
+        update.perturb(gradients, share)
+
+    @contextlib.contextmanager
+    def ahead(self, loss: Callable[[], Tensor]) -> Iterator[None]:
+        update = self._trained()
+        with restoring([update.weights.values]), self.trial():
+            with self.step():
+                gradients = self._scaled_gradients(loss(), update.trainable)
+            update.descend(gradients)
+            del gradients
+            yield
+
+    def rate(self) -> Tensor:
+        return self._trained().rate
+
+    def _trained(self) -> Update:
+        if self._update is None:
+            raise InputError("This network is not being trained, so its weights cannot move.")
+        return self._update
+
+    def _scaled_gradients(self, loss: Tensor, parameters: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        if not parameters:
+            return {}
+        scale = self._loss_scale.value if self._loss_scale else None
+        found = torch.autograd.grad(loss, list(parameters.values()), scale, allow_unused=True)
+        return {name: value for name, value in zip(parameters, found, strict=True) if value is not None}
 
     def _differentiate(self, value: Tensor, tensors: Sequence[Tensor], **options: bool) -> list[Tensor]:
         if self._loss_scale is None:

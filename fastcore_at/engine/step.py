@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
@@ -11,6 +12,7 @@ from fastcore_at.engine.engine import Engine
 from fastcore_at.engine.inputs import check_index, check_types, check_values
 from fastcore_at.engine.layout import probe
 from fastcore_at.engine.options import EngineOptions, Extent
+from fastcore_at.errors import InputError
 from fastcore_at.loaders.resident import Drawn
 from fastcore_at.methods import Method, create_method, find_method
 from fastcore_at.options import convert_all, option_types
@@ -77,6 +79,24 @@ class Step(Engine):
         for _ in range(self.method.updates_per_batch() - 1):
             self.prepare(inputs, len(x))()
         return self.metrics.last_step()
+
+    def close_epoch(self, held_out: Iterable[tuple[Tensor, Tensor]] = ()) -> dict[str, Any]:
+        """Call after each epoch, with batches (x, y) that are not trained on. Returns the method's log.
+
+        `cat` changes its lesson here, and LAS reports its strategies.
+        """
+        if not (self._probed and int(self.metrics.samples)):
+            raise InputError("No step has been taken in this epoch.")
+
+        def checked() -> Iterator[tuple[Tensor, Tensor]]:
+            for x, y in held_out:
+                check_types(x, y)
+                check_values(x, y, next(iter(self._probed.values()))[1])
+                yield x, y
+
+        log = self.review(checked())
+        self.metrics.reset()
+        return log
 
 
 def make_step(

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from fastcore_at.engine.perturbation import Perturbation
 from fastcore_at.engine.precision import LossScale
 from fastcore_at.engine.weights import Flat, Layout, float_tensors
 from fastcore_at.errors import InputError
@@ -26,9 +27,12 @@ class Update:
         averages: bool,
         loss_scale: LossScale | None,
         clip_norm: float,
+        perturbs: bool = False,
     ) -> None:
         self._model, self._optimizer = model, optimizer
         self._averages, self._loss_scale, self._clip_norm = averages, loss_scale, clip_norm
+        self._perturbs = perturbs
+        self.is_perturbed = False
         self.average: Flat | None = None
         self._generation = 0
         self._allocate(float_tensors(model))
@@ -38,6 +42,7 @@ class Update:
         self._layout = layout = Layout(tensors)
         self.weights, self._gradient, self._velocity = layout.zeros(), layout.zeros(), layout.zeros()
         self._blend, self._scale = (self.weights.values.new_ones(()) for _ in range(2))
+        self._perturbation = Perturbation(layout, self.weights) if self._perturbs else None
         self._rates: list[Tensor] = []
         self._sent_rates: dict[tuple[int, int], float] = {}
         self._generation += 1
@@ -73,7 +78,7 @@ class Update:
         self._fused = self._is_plain_sgd()
         if self._fused:
             self._adopt_momentum()
-            self._send_rates(groups)
+        self._send_rates(groups)
         nesterov = tuple(group.get("nesterov") for group in groups)
         return self._generation, self._fused, nesterov, tuple(self.trainable), tuple(self._groups.values())
 
@@ -95,7 +100,7 @@ class Update:
             if number == len(self._rates):
                 self._rates.append(self.weights.values.new_zeros(len(_RATES)))
             for place, key in enumerate(_RATES):
-                if self._sent_rates.get((number, place)) != (rate := float(group[key])):
+                if self._sent_rates.get((number, place)) != (rate := float(group.get(key) or 0)):
                     # fill_ passes the number as a kernel argument, so the host does not wait.
                     self._rates[number][place].fill_(rate)
                     self._sent_rates[number, place] = rate
@@ -115,6 +120,47 @@ class Update:
     def mutated(self) -> list[Tensor]:
         return [flat.values for flat in (self.weights, self._velocity, self._gradient, self.average) if flat]
 
+    @property
+    def rate(self) -> Tensor:
+        """The first group's learning rate."""
+        return self._rates[0][0]
+
+    def perturbable(self) -> dict[str, Tensor]:
+        names = self._perturbation.names if self._perturbation else ()
+        return {name: self.trainable[name] for name in names if name in self.trainable}
+
+    def perturb(self, gradients: dict[str, Tensor], share: float | Tensor) -> None:
+        """The next step, real or not, acts on the perturbed weights, and then takes the perturbation out."""
+        if self._perturbation is None or self.is_perturbed:
+            raise InputError("Weights are perturbed once a step, by self.minimize with weight_perturbation.")
+        self._perturbation.add(gradients, share, may_overflow=self._loss_scale is not None)
+        self.is_perturbed = True
+
+    def _remove_perturbation(self) -> None:
+        if self._perturbation:
+            self._perturbation.remove()
+        self.is_perturbed = False
+
+    def _runs(self, gradients: dict[str, Tensor]) -> Iterator[tuple[int | None, slice]]:
+        """The flat buffer, in stretches of one parameter group. None stands for no gradient."""
+        spans = self._layout.spans
+        for group, run in itertools.groupby(
+            spans, lambda name: self._groups[name] if name in gradients else None
+        ):
+            names = list(run)
+            yield group, slice(spans[names[0]].start, spans[names[-1]].stop)
+
+    def descend(self, gradients: dict[str, Tensor]) -> None:
+        """A step at the current rate and weight decay that leaves the optimiser and the average alone."""
+        self._gradient.fill(gradients)
+        if self._loss_scale is not None:
+            self._gradient.values.div_(self._loss_scale.value).nan_to_num_(0, 0, 0)
+        for group, span in self._runs(gradients):
+            if group is not None:
+                weights, (rate, _, decay) = self.weights.values[span], self._rates[group]
+                weights.addcmul_(self._gradient.values[span].addcmul_(weights, decay), rate, value=-1)
+        self._remove_perturbation()
+
     def apply(self, gradients: dict[str, Tensor], blend: Tensor | None) -> None:
         """The part that a graph can hold. A parameter with no gradient is left alone, as in torch.optim."""
         if len(gradients) < len(self._groups):
@@ -127,13 +173,9 @@ class Update:
             if blend is not None:
                 self._blend.copy_(blend)
             return
-        spans = self._layout.spans
-        for group, run in itertools.groupby(
-            spans, lambda name: self._groups[name] if name in gradients else None
-        ):
-            names = list(run)
-            span = slice(spans[names[0]].start, spans[names[-1]].stop)
-            average = self.average.values[span] if self.average else None
+        # The average must not see perturbed weights, so it then has a launch of its own.
+        for group, span in self._runs(gradients):
+            average = self.average.values[span] if self.average and not self._perturbs else None
             if group is not None:
                 sgd_average(
                     self.weights.values[span],
@@ -142,11 +184,18 @@ class Update:
                     self._rates[group],
                     gradient_scale=scale,
                     average=average,
-                    blend=blend,
+                    blend=None if average is None else blend,
                     nesterov=self._optimizer.param_groups[group]["nesterov"],
                 )
             elif average is not None:
                 sgd_average(self.weights.values[span], average=average, blend=blend)
+        if self._perturbs:
+            self._settle(blend)
+
+    def _settle(self, blend: Tensor | None) -> None:
+        self._remove_perturbation()
+        if self.average:
+            sgd_average(self.weights.values, average=self.average.values, blend=blend)
 
     def _gradient_scale(self) -> Tensor | None:
         """What undoes the loss scale and clips the norm. It is 0 after an fp16 overflow."""
@@ -174,5 +223,4 @@ class Update:
                 self.trainable[name].grad = self._gradient.views[name]
             self._optimizer.step()
             self._optimizer.zero_grad()
-        if self.average:
-            sgd_average(self.weights.values, average=self.average.values, blend=self._blend)
+        self._settle(self._blend)

@@ -1,6 +1,8 @@
 """A model's weights as views of one flat buffer, so that one kernel can update them all."""
 
-from collections.abc import Iterable
+import contextlib
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
 
 import torch
 from torch import Tensor, nn
@@ -8,7 +10,7 @@ from torch import Tensor, nn
 from fastcore_at.errors import InputError
 
 # Elements. Keeps every view as aligned as a tensor of its own would be.
-_ALIGNMENT = 128
+ALIGNMENT = 128
 
 
 def float_tensors(model: nn.Module) -> dict[str, Tensor]:
@@ -37,6 +39,23 @@ def home_of(tensors: Iterable[Tensor]) -> tuple[torch.device, torch.dtype]:
     return homes.pop()
 
 
+@contextlib.contextmanager
+def restoring(tensors: Iterable[Tensor]) -> Iterator[None]:
+    """After the block, `tensors` have the values that they had before it. One launch a type, each way."""
+    groups: dict[torch.dtype, list[Tensor]] = defaultdict(list)
+    for tensor in tensors:
+        # Through .data, since autograd would take the restoring for a change to what an earlier pass saved.
+        groups[tensor.dtype].append(tensor.data)
+    pairs = [(group, [torch.empty_like(tensor) for tensor in group]) for group in groups.values()]
+    for group, copies in pairs:
+        torch._foreach_copy_(copies, group)
+    try:
+        yield
+    finally:
+        for group, copies in pairs:
+            torch._foreach_copy_(group, copies)
+
+
 class Layout:
     """Where each named tensor lies in a flat buffer. Each keeps its shape and memory format."""
 
@@ -47,7 +66,7 @@ class Layout:
         self._geometry = {}
         for name, tensor in tensors.items():
             self._geometry[name] = tensor.shape, torch.empty_like(tensor, device="meta").stride()
-            end = self.size + -(-tensor.numel() // _ALIGNMENT) * _ALIGNMENT
+            end = self.size + -(-tensor.numel() // ALIGNMENT) * ALIGNMENT
             self.spans[name], self.size = slice(self.size, end), end
 
     def fits(self, tensors: dict[str, Tensor]) -> bool:

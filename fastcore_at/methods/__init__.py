@@ -7,22 +7,30 @@ from fastcore_at.errors import InputError
 from fastcore_at.methods.aaer import Aaer
 from fastcore_at.methods.atta import Atta
 from fastcore_at.methods.attacked import Attack, Attacked
+from fastcore_at.methods.awp import Awp, TradesAwp
 from fastcore_at.methods.base import Method, Outcome
-from fastcore_at.methods.batch import Batch, Clock
+from fastcore_at.methods.batch import Batch, Clock, Review
+from fastcore_at.methods.cat import Cat
 from fastcore_at.methods.ckpt import Ckpt
 from fastcore_at.methods.convergence import MepCs, RsCs
+from fastcore_at.methods.early_stopped import Dart, Friendly
 from fastcore_at.methods.elle import Elle
 from fastcore_at.methods.free import Free
 from fastcore_at.methods.grad_align import GradAlign
 from fastcore_at.methods.guided import Gat, Nuat
+from fastcore_at.methods.las import Las
+from fastcore_at.methods.las_family import AdvHp, LasAt, LasAwp, LasMadry, LasTrades, LasUniform, Ohl
 from fastcore_at.methods.law import Law, LawPaper
 from fastcore_at.methods.liet import Liet
+from fastcore_at.methods.multistep import Examples, MultiStep, Scored
 from fastcore_at.methods.network import Network, Output
 from fastcore_at.methods.pgi import Pco, Pgi
-from fastcore_at.methods.random_starts import Fgsm, FgsmBr, FgsmNr, FgsmRs, NFgsm, Pgd, ZeroGrad
+from fastcore_at.methods.random_starts import Fgsm, FgsmBr, FgsmNr, FgsmRs, NFgsm, Pgd, PgdSmoothed, ZeroGrad
 from fastcore_at.methods.sdi import Sdi
 from fastcore_at.methods.slat import Slat
+from fastcore_at.methods.standard import Standard
 from fastcore_at.methods.state import State, Task, read_images, write_images
+from fastcore_at.methods.trades import Mart, Trades
 from fastcore_at.methods.uap import Cuap, Fuap, Uap
 from fastcore_at.options import convert_all, unknown
 from fastcore_at.plugins import import_named
@@ -33,10 +41,15 @@ __all__ = [
     "Attacked",
     "Batch",
     "Clock",
+    "Examples",
+    "Las",
     "Method",
+    "MultiStep",
     "Network",
     "Outcome",
     "Output",
+    "Review",
+    "Scored",
     "State",
     "Task",
     "create_method",
@@ -73,6 +86,22 @@ METHODS: dict[str, type[Method]] = {
     "cuap": Cuap,
     "fuap": Fuap,
     "liet": Liet,
+    "standard": Standard,
+    "trades": Trades,
+    "mart": Mart,
+    "awp": Awp,
+    "trades-awp": TradesAwp,
+    "friendly": Friendly,
+    "cat": Cat,
+    "dart": Dart,
+    "las-at": LasAt,
+    "las-trades": LasTrades,
+    "las-awp": LasAwp,
+    "las-madry": LasMadry,
+    "ohl": Ohl,
+    "advhp": AdvHp,
+    "las-uniform": LasUniform,
+    "pgd-smoothed": PgdSmoothed,
 }
 
 
@@ -92,7 +121,9 @@ def find_method(method: str | type[Method]) -> type[Method]:
 
 def create_method(method: str | type[Method], **options: Any) -> Method:
     cls = find_method(method)
-    options = convert_all(options, cls.option_types())
+    kinds = cls.option_types()
+    options = convert_all(options, kinds)
+    options = {key: value for key, value in cls.implied(options).items() if key in kinds} | options
     if options.get("norm") == "l2":
         options.setdefault("eps", DEFAULT_EPS["l2"])
     return cls(**options)

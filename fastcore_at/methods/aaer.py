@@ -2,6 +2,7 @@
 
 from torch import Tensor
 
+from fastcore_at.methods.attacked import Attack
 from fastcore_at.methods.base import Outcome
 from fastcore_at.methods.batch import Batch
 from fastcore_at.methods.network import Network
@@ -26,9 +27,8 @@ class Aaer(FgsmRs):
     loss_gap_weight: NonNegative = 2.5
     variation_weight: NonNegative = 1.5
 
-    def loss(self, network: Network, batch: Batch) -> Outcome:
-        attack = self.attack(network, batch)
-        outcome, before = self.fit(network, batch, attack), attack.at_start.logits.detach()
+    def fit(self, network: Network, batch: Batch, attack: Attack) -> Outcome:
+        outcome, before = super().fit(network, batch, attack), attack.at_start.logits.detach()
         drop = batch.losses(before) - batch.losses(outcome.logits.detach())
         abnormal = (drop > 0).to(drop.dtype)
         variation = (outcome.logits - before).square().sum(1)

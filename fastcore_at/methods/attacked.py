@@ -1,17 +1,18 @@
 """The shape that most methods share: a start, gradient steps, then a fit with a regulariser."""
 
 import functools
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from torch import Tensor
 
 from fastcore_at.attacks import Start
+from fastcore_at.attacks.multistep import Mode
 from fastcore_at.errors import InputError
 from fastcore_at.methods import regularizers
 from fastcore_at.methods.base import Method, Outcome
 from fastcore_at.methods.batch import Batch
-from fastcore_at.methods.network import Mode, Network, Output
+from fastcore_at.methods.network import Network, Output
 from fastcore_at.methods.regularizers import REGULARIZERS
 from fastcore_at.options import Count, NonNegative
 
@@ -69,7 +70,16 @@ class Attacked(Method):
         return self.steps + 1 + sees_clean, self.steps, 1 + self.keeps_start() + self._compares_with("clean")
 
     def loss(self, network: Network, batch: Batch) -> Outcome:
-        return self.fit(network, batch, self.attack(network, batch))
+        attack = self.attack(network, batch)
+
+        def fit(batch: Batch) -> Outcome:
+            if not self.weight_perturbation:
+                return self.fit(network, batch, attack)
+            # The passes that the attack kept are of the unperturbed weights.
+            at_start = network(attack.start) if self.keeps_start() else attack.at_start
+            return self.fit(network, batch, replace(attack, at_start=at_start, clean=None))
+
+        return self.minimize(network, batch, fit)
 
     def start(self, network: Network, batch: Batch) -> Tensor:
         return self.threat.start(batch.x, self.init, batch.noise, self.init_scale, self.box)

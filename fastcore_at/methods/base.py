@@ -13,7 +13,7 @@ from torch import Tensor
 from fastcore_at.attacks import DEFAULT_EPS, Threat
 from fastcore_at.errors import InputError
 from fastcore_at.kernels.perturb import Norm
-from fastcore_at.methods.batch import Batch, Clock
+from fastcore_at.methods.batch import Batch, Clock, Review
 from fastcore_at.methods.mixing import Mix
 from fastcore_at.methods.network import Network
 from fastcore_at.methods.state import State, Task
@@ -78,6 +78,10 @@ class Method(ABC):
     gate_threshold: Positive = 0.75
     gate_offset: float = 0.0
     gate_inclusive: bool = True
+    weight_perturbation: NonNegative = 0.0
+    """AWP's gamma: the length of each weight tensor's perturbation, as a share of its own."""
+    perturb_from: Share = 0.0
+    """As a share of the run."""
 
     def __init_subclass__(cls) -> None:
         # A plain dataclass would ignore a new default that lacks the decorator or an annotation.
@@ -87,7 +91,9 @@ class Method(ABC):
             if dataclasses.is_dataclass(base)
             for field in dataclasses.fields(base)
         }
-        overridden = {name: kind for name, kind in inherited.items() if name in vars(cls)}
+        # With several bases it would also take all defaults from the first, even those that it only inherits.
+        known = dir(cls) if len(cls.__bases__) > 1 else vars(cls)
+        overridden = {name: kind for name, kind in inherited.items() if name in known}
         cls.__annotations__ = overridden | inspect.get_annotations(cls)
         dataclass(frozen=True, kw_only=True)(cls)
         # So that writing the decorator as well does no harm.
@@ -99,16 +105,37 @@ class Method(ABC):
             self.refuse_unused("averaging", "ema_decay")
         if self.averaging != "auto-ema":
             self.refuse_unused("averaging=auto-ema", *GATE_OPTIONS)
+        if not self.weight_perturbation:
+            self.refuse_unused("weight_perturbation", "perturb_from")
+
+    @classmethod
+    def implied(cls, given: Settings) -> Settings:
+        """Defaults, of options or of training settings, that follow from the options given."""
+        return {}
 
     def refuse_unused(self, missing: str, *names: str) -> None:
         """Options that do nothing without `missing` must keep their default, or the value of a preset."""
+        presets = [*self.presets.values(), self.implied(vars(self))]
         for option in dataclasses.fields(self):
-            usual = [option.default, *(preset.get(option.name) for preset in self.presets.values())]
+            usual = [option.default, *(preset.get(option.name) for preset in presets)]
             if option.name in names and getattr(self, option.name) not in usual:
                 raise InputError(f"{option.name} does nothing without {missing}.")
 
     @abstractmethod
     def loss(self, network: Network, batch: Batch) -> Outcome: ...
+
+    def minimize(self, network: Network, batch: Batch, fit: Callable[[Batch], Outcome]) -> Outcome:
+        """`fit(batch)`, the part of the loss that follows the attack, under `weight_perturbation` if set."""
+        if self.weight_perturbation:
+            share: float | Tensor = self.weight_perturbation
+            if self.perturb_from:
+                share = batch.clock.has_passed(self.perturb_from).to(batch.x.dtype) * share
+            network.perturb_weights(lambda: fit(batch.rehearsal()).loss, share)
+        return fit(batch)
+
+    def close_epoch(self, network: Network, review: Review) -> dict[str, Any]:
+        """Runs on the host after each epoch. What it returns is logged, and must suit JSON."""
+        return {}
 
     def passes(self) -> tuple[int, int, int]:
         """Forward, input-gradient and weight-gradient passes for each batch, occasional ones aside."""

@@ -1,7 +1,8 @@
-"""What a method is given at each step."""
+"""What a method is given at each step, and after each epoch."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+import copy
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
 from typing import Any, Generic, TypeVar
 
 import torch
@@ -43,6 +44,10 @@ class Clock(Generic[Time]):
         """The epoch, were the run stretched to `length` epochs. Schedules in a source's epochs use this."""
         return self.epoch.double() * length / known(self.epochs, "epochs")
 
+    def has_passed(self: "Clock[Tensor]", share: float) -> Tensor:
+        """Whether this share of the run, rounded to whole epochs, is over."""
+        return self.epoch >= round(share * known(self.epochs, "epochs"))
+
 
 @dataclass(frozen=True)
 class Mixture:
@@ -65,12 +70,26 @@ class Batch:
     clock: Clock[Tensor] = field(default_factory=lambda: Clock(torch.zeros((), dtype=torch.int64)))
     crop: Crop | None = None
     mixture: Mixture | None = None
+    classes: int | None = None
 
     @property
     def samples(self) -> Tensor:
         if self.index is None:
             raise InputError("This method keeps state for each sample. Call step(x, y, index).")
         return self.index
+
+    def part(self, rows: slice) -> "Batch":
+        """Some of the samples of a batch that is not mixed."""
+        index = None if self.index is None else self.index[rows]
+        return replace(self, x=self.x[rows], y=self.y[rows], index=index, crop=None)
+
+    def rehearsal(self) -> "Batch":
+        """The same batch and the same draws to come, with a state whose changes are thrown away."""
+        return replace(self, noise=copy.copy(self.noise), state=_Scratch(self.state))
+
+    def labels(self) -> Tensor:
+        """As distributions over the classes."""
+        return self.targets(self.x.new_empty(len(self.y), known(self.classes, "classes")))
 
     def targets(self, like: Tensor, confidence: float = 1.0, scale: float = 1.0) -> Tensor:
         """`scale` times a distribution with `confidence` on the label, and the rest shared evenly."""
@@ -89,9 +108,9 @@ class Batch:
             return F.cross_entropy(logits, self.y)
         return (logits.log_softmax(1) * self.targets(logits, confidence, -1 / len(logits))).sum()
 
-    def losses(self, logits: Tensor) -> Tensor:
+    def losses(self, logits: Tensor, confidence: float = 1.0) -> Tensor:
         """Each sample's cross-entropy."""
-        return (logits.log_softmax(1) * self.targets(logits, scale=-1)).sum(1)
+        return (logits.log_softmax(1) * self.targets(logits, confidence, -1)).sum(1)
 
     def count_correct(self, logits: Tensor) -> Tensor:
         """For logits with any leading dimensions. Mixed images count for each label by its share."""
@@ -102,6 +121,41 @@ class Batch:
         return torch.lerp(
             (predicted == self.mixture.other).sum(-1).double(), own, self.mixture.share.double()
         )
+
+
+class _Scratch(Mapping[str, Any]):
+    """Copies each tensor of a state when it is first asked for."""
+
+    def __init__(self, state: Mapping[str, Any]) -> None:
+        self._state = state
+        self._copies: dict[str, Any] = {}
+
+    def __getitem__(self, name: str) -> Any:
+        if name not in self._copies:
+            value = self._state[name]
+            self._copies[name] = value.clone() if isinstance(value, Tensor) else value
+        return self._copies[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._state)
+
+    def __len__(self) -> int:
+        return len(self._state)
+
+
+@dataclass(frozen=True)
+class Review:
+    """What a method is given after each epoch. This is outside any graph, so it may read values."""
+
+    state: Mapping[str, Any]
+    means: Mapping[str, float]
+    """Of the epoch's metrics."""
+    held_out: Iterator[Batch]
+    """The same images every time, and none that is trained on."""
+    keep: Callable[[], None]
+    """Remember the model and the optimiser as they are."""
+    revert: Callable[[], None]
+    """Go back to what was last kept."""
 
 
 def per_sample(values: Tensor, images: Tensor) -> Tensor:

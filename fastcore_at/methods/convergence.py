@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from fastcore_at.methods.attacked import Attack
 from fastcore_at.methods.base import Outcome
 from fastcore_at.methods.batch import Batch, known
 from fastcore_at.methods.network import Network
@@ -56,9 +57,8 @@ class RsCs(Smooth):
     def attack_objective(self, logits: Tensor, batch: Batch) -> Tensor:
         return batch.cross_entropy(logits, 1 - self.uniform_smoothing * (1 - 1 / logits.shape[1]))
 
-    def loss(self, network: Network, batch: Batch) -> Outcome:
-        attack = self.attack(network, batch)
-        return self.steadied(self.fit(network, batch, attack), attack.at_start.logits, batch)
+    def fit(self, network: Network, batch: Batch, attack: Attack) -> Outcome:
+        return self.steadied(super().fit(network, batch, attack), attack.at_start.logits, batch)
 
 
 class MepCs(Smooth, PriorStart):
@@ -71,5 +71,5 @@ class MepCs(Smooth, PriorStart):
         forward, to_input, to_weights = super().passes()
         return forward + 1, to_input, to_weights + 1
 
-    def loss(self, network: Network, batch: Batch) -> Outcome:
-        return self.steadied(super().loss(network, batch), network(batch.x).logits, batch)
+    def fit(self, network: Network, batch: Batch, attack: Attack) -> Outcome:
+        return self.steadied(super().fit(network, batch, attack), network(batch.x).logits, batch)

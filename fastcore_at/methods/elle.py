@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from fastcore_at.methods.attacked import Attacked
+from fastcore_at.methods.attacked import Attack, Attacked
 from fastcore_at.methods.base import Outcome
 from fastcore_at.methods.batch import Batch, per_sample
 from fastcore_at.methods.network import Network
@@ -43,8 +43,8 @@ class Elle(Attacked):
         names = ("weight", "count", "mean", "squares") if self.adaptive else ()
         return {name: task.zeros().double() for name in names}
 
-    def loss(self, network: Network, batch: Batch) -> Outcome:
-        attack, x = self.attack(network, batch), batch.x
+    def fit(self, network: Network, batch: Batch, attack: Attack) -> Outcome:
+        x = batch.x
         first, second = (self.threat.start(x, "uniform", batch.noise, box=self.box) for _ in range(2))
         along = batch.noise.uniform(x, len(x))
         # One pass, so that all three share their batch statistics.
@@ -52,7 +52,7 @@ class Elle(Attacked):
         at_first, at_second, between = map(batch.losses, logits.chunk(3))
         error = (between - torch.lerp(at_first, at_second, along)).square().mean()
         weight = batch.state["weight"] if self.adaptive else self.linearity_weight or 0.0
-        outcome = self.fit(network, batch, attack).plus("nonlinearity", error, weight)
+        outcome = super().fit(network, batch, attack).plus("nonlinearity", error, weight)
         if self.adaptive:
             self._adapt(error.detach(), **batch.state)
         return outcome

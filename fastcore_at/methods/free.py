@@ -38,5 +38,8 @@ class Free(Method):
         def move(gradient: Tensor) -> None:
             torch.sub(self.step(point, gradient, batch.x), batch.x, out=delta)
 
-        logits = network(point).logits
-        return Outcome(self.cross_entropy(logits, batch), logits, input_gradient=(point, move))
+        def fit(batch: Batch) -> Outcome:
+            logits = network(point).logits
+            return Outcome(self.cross_entropy(logits, batch), logits, input_gradient=(point, move))
+
+        return self.minimize(network, batch, fit)

@@ -2,7 +2,7 @@
 
 import torch
 
-from fastcore_at.methods.attacked import Attacked
+from fastcore_at.methods.attacked import Attack, Attacked
 from fastcore_at.methods.base import Outcome
 from fastcore_at.methods.batch import Batch
 from fastcore_at.methods.network import Network
@@ -29,8 +29,7 @@ class GradAlign(Attacked):
         forward, to_input, to_weights = super().passes()
         return forward + 1, to_input + 1, to_weights + 2
 
-    def loss(self, network: Network, batch: Batch) -> Outcome:
-        attack = self.attack(network, batch)
+    def fit(self, network: Network, batch: Batch, attack: Attack) -> Outcome:
         elsewhere = self.threat.start(batch.x, "uniform", batch.noise, box=False)
         second = network.differentiable_gradient(
             lambda out: self.attack_objective(out.logits, batch), elsewhere
@@ -42,4 +41,4 @@ class GradAlign(Attacked):
             (attack.gradient * second).sum(axes) / sizes[0].where(counted, 1) / sizes[1].where(counted, 1)
         )
         misalignment = ((1 - cosines) * counted).sum() / counted.sum().clamp_min(1)
-        return self.fit(network, batch, attack).plus("misalignment", misalignment, self.alignment_weight)
+        return super().fit(network, batch, attack).plus("misalignment", misalignment, self.alignment_weight)

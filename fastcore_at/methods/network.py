@@ -1,15 +1,15 @@
 """A model as a method sees it: no precision, graphs or fusion."""
 
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from functools import cached_property
-from typing import Literal, Protocol
+from typing import Protocol
 
 import torch
 from torch import Tensor, nn
 
+from fastcore_at.attacks.multistep import Mode, Passes
 from fastcore_at.errors import InputError
-
-Mode = Literal["train", "eval"]
 
 
 def at_least_fp32(tensor: Tensor) -> Tensor:
@@ -37,7 +37,7 @@ class Output:
         return Output(self.logits.detach(), None if self._features is None else self._features.detach())
 
 
-class Network(Protocol):
+class Network(Passes, Protocol):
     def __call__(self, images: Tensor) -> Output:
         """A training pass, differentiable in the weights."""
 
@@ -72,3 +72,18 @@ class Network(Protocol):
 
     def beside(self, module: nn.Module, inputs: Tensor) -> Tensor:
         """Run a method's own network, fused and at the engine's precision. The result is at least fp32."""
+
+    def trial(self) -> AbstractContextManager[None]:
+        """The running statistics are put back after the block."""
+
+    def ahead(self, loss: Callable[[], Tensor]) -> AbstractContextManager[None]:
+        """In the block, the network has taken one step down `loss`. Afterwards it is as it was.
+
+        The step has the optimiser's current rate and weight decay, and no momentum.
+        """
+
+    def perturb_weights(self, loss: Callable[[], Tensor], share: float | Tensor) -> None:
+        """Move each weight tensor up `loss` by `share` of its length, until the next step has been taken."""
+
+    def rate(self) -> Tensor:
+        """The current learning rate."""

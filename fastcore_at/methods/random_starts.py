@@ -7,7 +7,7 @@ from torch import Tensor
 
 from fastcore_at.methods.attacked import Attacked
 from fastcore_at.methods.batch import per_sample
-from fastcore_at.methods.sources import CYCLIC_30, LAW_PAPER, STANDARDIZED, FastAtProtocol
+from fastcore_at.methods.sources import CYCLIC_30, LAS_SMOOTHING, LAW_PAPER, STANDARDIZED, FastAtProtocol
 from fastcore_at.options import Share
 
 
@@ -66,6 +66,13 @@ class Pgd(Attacked):
     init = "uniform"
     step_scale = 0.25
     steps = 10
+
+
+class PgdSmoothed(Pgd):
+    summary = "A control for las-at: pgd with the same label smoothing"
+    presets = LAS_SMOOTHING
+
+    smoothing = 0.3
 
 
 class ZeroGrad(FastAtProtocol):

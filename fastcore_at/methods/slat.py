@@ -37,8 +37,13 @@ class Slat(Method):
         taps = {
             site: functools.partial(self._perturb, slope) for site, slope in zip(seen, latent, strict=True)
         }
-        logits = network.tapped(self.step(x, at_input, x), taps).logits
-        return Outcome(self.cross_entropy(logits, batch), logits, clean.logits.detach())
+        point = self.step(x, at_input, x)
+
+        def fit(batch: Batch) -> Outcome:
+            logits = network.tapped(point, taps).logits
+            return Outcome(self.cross_entropy(logits, batch), logits, clean.logits.detach())
+
+        return self.minimize(network, batch, fit)
 
     def _perturb(self, slope: Tensor, activation: Tensor) -> Tensor:
         with torch.no_grad():

@@ -15,6 +15,12 @@ STANDARDIZED: dict[str, Any] = {
     "cifar10": {"mean": (0.4914, 0.4822, 0.4465), "std": (0.2471, 0.2435, 0.2616)}
 }
 
+LAS_SMOOTHING: dict[str, Any] = {
+    "cifar100": {"smoothing": 0.4},
+    "tiny-imagenet": {"smoothing": 0.2, "pad": 0, "flip": False},
+}
+"""LAS-AT's, with its lack of augmentation on Tiny ImageNet."""
+
 OWN_START: tuple[str, ...] = ("norm", "init", "init_scale")
 """Options that are fixed in a method which makes its own Linf start."""
 

@@ -2,10 +2,11 @@
 
 import dataclasses
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from torch import Tensor
+from torch.utils._pytree import tree_map_only
 
 from fastcore_at.engine.averaging import is_warm
 from fastcore_at.errors import FastcoreError
@@ -43,8 +44,16 @@ def _watch(scores: Mapping[str, float], pgd: str, samples: int | None) -> dict[s
 
 class Loop:
     def __init__(
-        self, run: Run, settings: Settings, state: State, card: Card, validator: Validator, display: Display
+        self,
+        run: Run,
+        settings: Settings,
+        state: State,
+        card: Card,
+        validator: Validator,
+        display: Display,
+        held_out: Callable[[], Iterable[tuple[Tensor, Tensor]]],
     ) -> None:
+        self._held_out = held_out
         self._run, self._settings, self._state, self._card = run, settings, state, card
         self._engine, self._validator, self._display = state.engine, validator, display
         replays = range(self._engine.method.updates_per_batch())
@@ -96,7 +105,9 @@ class Loop:
 
     def _close_epoch(self, epochs_done: int) -> None:
         engine, log = self._engine, self._state.log
-        means = dict(zip(engine.metrics.names, engine.metrics.means().tolist(), strict=True))
+        means = engine.metrics.read()
+        if log.review is None:
+            log.review = tree_map_only(float, finite_or_none, engine.review(self._held_out()))
         row: dict[str, Any] = {
             "epoch": epochs_done,
             "step": engine.steps,
@@ -105,6 +116,7 @@ class Loop:
             "attack_success_rate": 100 - means["accuracy"],
             "average_updates": int(engine.average_updates),
             "seconds": log.epoch_seconds,
+            **({"method": log.review} if log.review else {}),
         }
         speed = f"{sum(self._sizes) / log.epoch_seconds:,.0f} img/s"
         line = f"epoch {epochs_done}/{self._settings.epochs}  loss {means['loss']:.3f}"
@@ -114,7 +126,7 @@ class Loop:
             scored = (name for name in ("live", "average") if name in row["validation"])
             line += "".join(f" | {name}: {scores_text(row['validation'][name])}" for name in scored)
         log.rows.append(row)
-        log.epoch_seconds = 0.0
+        log.epoch_seconds, log.review = 0.0, None
         engine.metrics.reset()
         left = self._display.pace.seconds_left(engine.steps, epochs_done)
         self._display.say(f"{line} | {clock(left)} left" if left else line)

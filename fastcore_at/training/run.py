@@ -2,12 +2,13 @@
 
 import contextlib
 import dataclasses
+import functools
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from fastcore_at import plugins
 from fastcore_at.engine.engine import Engine
@@ -33,6 +34,8 @@ from fastcore_at.training.request import Request, read_request
 from fastcore_at.training.settings import Settings, resolve
 from fastcore_at.training.splits import Splits, as_tensors, split
 from fastcore_at.training.state import State
+
+_MOST_REVIEWED = 1000
 
 
 @dataclasses.dataclass(frozen=True)
@@ -204,7 +207,14 @@ def _train(run: Run, job: _Job, model: nn.Module, display: Display) -> None:
             write_config(run.config_path, values, identity)
             write_history(run, state.log.rows)
 
-        Loop(run, settings, state, card, validator, display).train(claim_folder)
+        held_out = functools.partial(_reviewed, job.splits.validation, settings.batch_size)
+        Loop(run, settings, state, card, validator, display, held_out).train(claim_folder)
+
+
+def _reviewed(data: ImageSet, size: int) -> Iterator[tuple[Tensor, Tensor]]:
+    """The batches that a method may look at after an epoch."""
+    count = min(len(data), _MOST_REVIEWED)
+    return (as_tensors(data.take(slice(first, min(first + size, count)))) for first in range(0, count, size))
 
 
 def _has_ended(run: Run, settings: Settings) -> bool:

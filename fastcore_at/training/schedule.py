@@ -33,7 +33,7 @@ def rates_at(settings: Settings, step: int, total: int) -> tuple[float, float]:
         level = floor + (1 - floor) * height
         dip = min(dip, 1 - momentum)
         momentum += dip / 2
-    return settings.lr * level, momentum - dip * height
+    return settings.lr * level / (1 + settings.lr_decay * step), momentum - dip * height
 
 
 def _triangle(step: int, top: float, end: int) -> float:

@@ -19,6 +19,12 @@ PRESETS: dict[str, dict[str, Any]] = {
     "digits": {"pad": 0, "cutout": 0, "eps": 0.1},
 }
 
+# For when the user replaces a method's own optimiser, whose rates then mean nothing.
+_OPTIMIZERS: dict[str, dict[str, Any]] = {
+    "sgd": {"lr": None, "weight_decay": 5e-4},
+    "adamw": {"lr": 1e-3, "weight_decay": 0.01},
+}
+
 INCIDENTAL = ("data", "val_data", "test_data", "device", "save_every", "fuse", "capture")
 """Keys that may change when a run resumes. The data is compared by its content."""
 
@@ -45,6 +51,7 @@ class Settings(EngineOptions):
     peak_at: Share | None = None
     knots: tuple[NonNegative, ...] = ()
     levels: tuple[NonNegative, ...] = ()
+    lr_decay: NonNegative = 0.0
     momentum: Share = 0.9
     cycle_momentum: bool = True
     nesterov: bool = False
@@ -85,13 +92,15 @@ def resolve(
     method: type[Method], given: Mapping[str, Any], preset: str, shape: tuple[int, int, int]
 ) -> tuple[Settings, Method]:
     """Later layers win: defaults, the method's recipe, the preset, the method's own preset, the user."""
-    defaults = {**method.recipe, **PRESETS[preset], **method.presets.get(preset, {})}
+    defaults = {**method.recipe, **PRESETS[preset], **method.presets.get(preset, {}), **method.implied(given)}
+    # A method may inherit presets for options that it fixes.
+    defaults = {key: value for key, value in defaults.items() if key not in method.fixed}
     if given.get("norm") == "l2":
         defaults.pop("eps", None)
     if given.get("regularizer", usual := getattr(method, "regularizer", None)) != usual:
         defaults.pop("regularizer_weight", None)
-    if given.get("optimizer") == "adamw":
-        defaults |= {"lr": 1e-3, "weight_decay": 0.01}
+    if given.get("optimizer", usual := defaults.get("optimizer", "sgd")) != usual:
+        defaults |= _OPTIMIZERS[given["optimizer"]]
     if is_own_model(given.get("model", "")):
         # It takes [0, 1] images as it is, and may well normalise them itself.
         defaults |= {"mean": (), "std": ()}

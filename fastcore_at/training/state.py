@@ -18,6 +18,8 @@ class Log:
     rows: list[dict[str, Any]] = field(default_factory=list)
     epoch_seconds: float = 0.0
     """Spent so far on the steps of the epoch in progress."""
+    review: dict[str, Any] | None = None
+    """The method's log of an epoch that has no row yet, so that a resumed run does not close it again."""
 
 
 @dataclass

@@ -18,11 +18,11 @@ from fastcore_at.kernels import launch
 from fastcore_at.kernels.fallback import FastPathError
 from fastcore_at.kernels.rehearsal import Rehearsal
 from fastcore_at.loaders.resident import Augmentation, ResidentFeed
-from fastcore_at.methods import METHODS, Clock, Outcome, create_method
+from fastcore_at.methods import METHODS, Clock, Las, Outcome, create_method
 from fastcore_at.methods.random_starts import FgsmRs
 from tests.support.builds import check_build
 from tests.support.tape import NoSyncs, Tape, tensors_in
-from tests.support.tiny import assert_same_state, batch, sgd, stripes, tiny_resnet, with_dropout
+from tests.support.tiny import assert_same_state, batch, quick, sgd, stripes, tiny_resnet, with_dropout
 
 COUNTER = itertools.count(1)
 # Parts that no method has by default.
@@ -31,11 +31,15 @@ COMBINED = {
     "cutmix+min-max": ("law", {"mix": "cutmix", "min_max": True}),
     "elle-a": ("elle", {"adaptive": True}),
     "pgi-bp": ("pgi", {"prior": "bp"}),
+    "las-centered-cw": ("las-at", {"estimator": "centered", "ahead_attack": "cw-1", "norm": "l2"}),
+    "perturbed+ema": ("rs-cs", {"weight_perturbation": 0.01}),
 }
 each_method = pytest.mark.parametrize("name", [*METHODS, *COMBINED])
 PRECISIONS = [(name, "fp32") for name in (*METHODS, *COMBINED)]
 PRECISIONS += [
-    (name, half) for name in ("law", "sdi", "free", "slat", "grad-align") for half in ("bf16", "fp16")
+    (name, half)
+    for name in ("law", "sdi", "free", "slat", "grad-align", "las-awp")
+    for half in ("bf16", "fp16")
 ]
 
 
@@ -43,8 +47,7 @@ def resident(name, model, **options):
     device, optimizer = next(model.parameters()).device, sgd(model)
     if isinstance(name, str):
         registered, chosen = COMBINED.get(name, (name, {}))
-        shortened = {"pgd": {"steps": 2}, "free": {"replays": 2}}.get(name, {})
-        name = create_method(registered, **chosen, **shortened)
+        name = create_method(registered, **quick(registered) | chosen)
     extent = Extent(samples=20, batches_per_epoch=3, epochs=2)
     engine = Engine(model, optimizer, name, EngineOptions(**options), 3, extent)
     engine.begin(torch.zeros(2, 3, 8, 8, device=device), 8, pad=1)
@@ -77,7 +80,9 @@ def test_replays_equal_eager_steps(name, precision, graphs):
     model = with_dropout() if (name, precision) == ("law", "fp32") else tiny_resnet()
     eager = trained(name, copy.deepcopy(model), precision=precision, capture=False, clip_norm=1.0)
     assert_same_state(trained(name, model, precision=precision, capture=True, clip_norm=1.0), eager)
-    assert 2 <= graphs.recorded <= 4
+    # A sorted attack cuts a graph in two, around its first step and up to two sizes. LAS has two attacks.
+    sorts = name == "cat" or issubclass(METHODS[COMBINED.get(name, [name])[0]], Las)
+    assert 2 <= graphs.recorded <= (18 if sorts else 4)
 
 
 @pytest.mark.gpu
@@ -96,7 +101,9 @@ def test_the_trace_and_the_states_addresses_never_change(name):
     traces, addresses = collections.defaultdict(list), []
     for variant, take_step in two_epochs(engine, optimizer, feed):
         # The first call may fill caches, as it does before a capture.
-        with NoSyncs() if engine.steps else contextlib.nullcontext(), Trace(engine.device) as trace:
+        syncs = NoSyncs() if engine.steps else contextlib.nullcontext()
+        # Which sizes a sorted attack takes is the one thing that the host may read, and that may change.
+        with syncs, engine.network.loops.surveying(), Trace(engine.device) as trace:
             take_step()
         traces[variant if engine.steps > 1 else None].append(trace.calls)
         state = engine.model.state_dict(), engine.state_dict(), optimizer.state_dict()

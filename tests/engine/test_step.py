@@ -11,7 +11,7 @@ from torch.nn import functional as F
 
 import fastcore_at as fat
 from fastcore_at.methods import METHODS, Method, Outcome
-from tests.support.tiny import assert_same_state, batch, sgd, tiny_resnet
+from tests.support.tiny import assert_same_state, batch, quick, sgd, tiny_resnet
 
 pytestmark = pytest.mark.usefixtures("graphs")
 
@@ -127,7 +127,7 @@ def test_an_awkward_model_trains_as_in_pytorch():
 
 @pytest.mark.parametrize("method", METHODS)
 def test_every_method_takes_a_model_that_needs_contiguous_images(method):
-    model, options = Awkward(), {"sites": "conv"} if method == "slat" else {}
+    model, options = Awkward(), {"sites": "conv"} if method == "slat" else quick(method)
     step = fat.make_step(model, sgd(model), method, samples=8, epochs=3, capture=False, **options)
     assert all(step(*batch(), torch.arange(8))["loss"].isfinite() for _ in range(2))
 

@@ -7,9 +7,9 @@ import pytest
 import torch
 
 import fastcore_at as fat
-from fastcore_at.methods import METHODS, create_method
+from fastcore_at.methods import METHODS, Las, create_method
 from tests.methods.support import SHAPE, images, undecided_resnet
-from tests.support.tiny import sgd
+from tests.support.tiny import quick, sgd
 
 SIZE = 8
 
@@ -53,7 +53,34 @@ BOUNDS = {
     "cuap": Bound(1, True, (2, 1, 2), has_l2=False),
     "fuap": Bound(1, True, (3, 1, 2), has_l2=False),
     "liet": Bound(1, True, (2, 1, 2), has_l2=False),
+    "standard": Bound(0, True, (1, 0, 1)),
+    "trades": Bound(1, True, (13, 10, 2)),
+    "mart": Bound(1, True, (12, 10, 2)),
+    "awp": Bound(1, True, (12, 10, 2)),
+    "trades-awp": Bound(1, True, (15, 10, 4)),
+    "friendly": Bound(1, True, (11, 10, 1)),
+    "cat": Bound(1, True, (5, 4, 1)),
+    "dart": Bound(1, True, (11, 10, 1)),
+    **{
+        name: Bound(15 / 8, True, (10, 9, 1))
+        for name in ("las-at", "las-madry", "ohl", "advhp", "las-uniform")
+    },
+    "las-trades": Bound(9 / 8, True, (14, 11, 2)),
+    "las-awp": Bound(1, True, (14, 12, 2)),
+    "pgd-smoothed": Bound(1, True, (11, 10, 1)),
 }
+
+
+def at_the_limit(name):
+    """Options that take the longest attacks to the bound, with as many steps as the usual mean."""
+    if name == "cat":
+        return {"first_lesson": 4}
+    if not issubclass(METHODS[name], Las):
+        return {}
+    usual = create_method(name)
+    ends = {"eps": usual.eps_range[1], "step": usual.step_range[1], "steps": usual.mean_steps()}
+    small = {key: value for key, value in quick(name).items() if key in ("strategy_model", "strategy_every")}
+    return {f"{head}_range": (end, end) for head, end in ends.items()} | small
 
 
 def step_for(model, name, precision="fp32", **options):
@@ -94,7 +121,7 @@ def test_the_table_covers_every_method_and_norm():
     ],
 )
 def test_training_images_keep_their_bounds_in_the_stated_passes(name, options, bound, monkeypatch):
-    step = step_for(undecided_resnet(), name, fuse=False, **options)
+    step = step_for(undecided_resnet(), name, fuse=False, **options, **at_the_limit(name))
     seen, trained = watch(step, monkeypatch)
     order, distances, inside = 2 if "norm" in options else torch.inf, [], []
     for _ in range(2):
@@ -111,7 +138,11 @@ def test_training_images_keep_their_bounds_in_the_stated_passes(name, options, b
     assert all(inside) == bound.boxed
     assert step.method.passes() == bound.passes
     # The second batch has no occasional passes.
-    assert (len(seen), len(trained) + (name == "grad-align")) == bound.passes[::2]
+    assert len(seen) == bound.passes[0]
+    assert (
+        len(trained) * (2 if step.method.weight_perturbation else 1) + (name == "grad-align")
+        == bound.passes[2]
+    )
 
 
 def trains_finitely(step, x, y):
@@ -124,7 +155,7 @@ def trains_finitely(step, x, y):
 def test_eps_zero_trains(name):
     model = undecided_resnet()
     before = model.conv1.weight.clone()
-    assert trains_finitely(step_for(model, name, eps=0), images(SIZE), torch.arange(SIZE) % 4)
+    assert trains_finitely(step_for(model, name, eps=0, **quick(name)), images(SIZE), torch.arange(SIZE) % 4)
     assert not torch.equal(model.conv1.weight, before)
 
 
@@ -137,7 +168,9 @@ def test_a_confident_two_class_network_on_grey_images_stays_finite(name, margin,
     with torch.no_grad():
         model.linear.bias[0] = margin
     # Their default smoothing leaves two classes no true one.
-    options = {"smoothing": 0.2} if name in ("sdi", "liet") else {}
+    options = {"smoothing": 0.2} if name in ("sdi", "liet") else quick(name)
+    if "strategy_model" in options:
+        options["strategy_model"] = "resnet8"
     x, y = images(SIZE, (1, *SHAPE[1:])), torch.zeros(SIZE, dtype=torch.int64)
     assert trains_finitely(step_for(model, name, precision, **options), x, y)
 
@@ -166,6 +199,19 @@ def test_l2_has_its_own_default_eps_and_options_are_checked():
         ("pco", "prior_momentum", 0.5),
         ("free", "gate_offset", 1),
         ("ckpt", "mix", "mixup"),
+        ("pgd", "perturb_from", 0.1),
+        ("standard", "step_scale", 0.5),
+        ("trades", "init", "zero"),
+        ("cat", "first_lesson", 8),
+        ("cat", "pass_mark", 100),
+        ("las-at", "steps", 5),
+        ("las-at", "eps_range", "15,3"),
+        ("las-at", "step_range", "2"),
+        ("las-at", "steps_range", "0,3"),
+        ("las-at", "ahead_attack", "fgsm"),
+        ("las-trades", "kl_weight", 1),
+        ("las-uniform", "strategy_lr", 0.1),
+        ("advhp", "robust_weight", 1),
     ],
 )
 def test_an_option_that_would_not_work_is_refused(name, option, value):

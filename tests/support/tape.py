@@ -58,8 +58,13 @@ class TapeGraphs:
     def __init__(self):
         self.recorded = 0
 
-    def record(self, action):
+    @contextlib.contextmanager
+    def recording(self):
         self.recorded += 1
         with Tape() as tape:
+            yield tape.replay
+
+    def record(self, action):
+        with self.recording() as replay:
             action()
-        return tape.replay
+        return replay

@@ -5,6 +5,7 @@ import torch
 from torch import nn
 
 from fastcore_at.loaders import ImageSet
+from fastcore_at.methods import METHODS
 from fastcore_at.models.resnet import BasicBlock, ResNet
 
 
@@ -41,6 +42,22 @@ def stripes(count=96, seed=0, classes=4):
 def gentle(method):
     """law-paper divides by a sum over pixels, so its published weight overwhelms 8x8 images."""
     return {"regularizer_weight": 0.002} if method == "law-paper" else {}
+
+
+def quick(method):
+    """Options under which a method runs all its parts cheaply."""
+    offered = METHODS[method].option_types()
+    cheap = {
+        "replays": 2,
+        "first_lesson": 2,
+        "last_lesson": 3,
+        "steps_range": (1, 3),
+        "ahead_attack": "pgd-1",
+    }
+    cheap |= {"strategy_model": "tests.support.tiny:tiny_resnet", "strategy_every": 3}
+    if "steps" in offered and METHODS[method].steps > 2:
+        cheap["steps"] = 2
+    return {key: value for key, value in cheap.items() if key in offered}
 
 
 def assert_same_state(first, second, tolerance=0.0):

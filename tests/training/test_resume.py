@@ -14,7 +14,7 @@ import fastcore_at as fat
 from fastcore_at.methods import METHODS
 from fastcore_at.models.checkpoint import read_tensors
 from fastcore_at.training import folder, state
-from tests.support.tiny import assert_same_state, gentle, stripes, with_dropout
+from tests.support.tiny import assert_same_state, gentle, quick, stripes, with_dropout
 
 ROOT = Path(__file__).parents[2]
 DROPOUT = "tests.support.tiny:with_dropout"
@@ -35,8 +35,9 @@ class Crash(BaseException):
     pass
 
 
-VARIANTS = {name: {"method": name, **gentle(name)} for name in METHODS}
-VARIANTS["pgd"]["steps"] = VARIANTS["free"]["replays"] = 2
+VARIANTS = {name: {"method": name, **gentle(name), **quick(name)} for name in METHODS}
+# The lesson then rises, and goes back to an earlier epoch's weights, within the run.
+VARIANTS["cat"] |= {"first_lesson": 1, "patience": 1, "pass_mark": 0, "lr": 1e-5}
 VARIANTS |= {
     "dropout": {"model": DROPOUT},
     "fp16": {"precision": "fp16"},
