@@ -3,7 +3,8 @@
 The step runs on the meta device, from the start noise to the weight gradients: the gather and the optimiser
 are left out. Every operator or kernel that would touch memory is one launch, and its bytes are its inputs
 plus its outputs. "Stock" is the same method on the plain model under bf16 autocast, eagerly.
-A method with occasional steps is counted at its usual one, and Free at all the replays of a batch.
+A method with occasional steps is counted at its usual one, and Free at all the replays of a batch. A sorted
+attack is counted, on both sides, at the batch sizes that its expected step counts give.
 """
 
 import argparse
@@ -23,15 +24,19 @@ from torch.utils._pytree import tree_map_only
 from torch.utils.flop_counter import flop_registry
 
 from benchmarks.arguments import add_names
-from benchmarks.extent import BATCHES_PER_EPOCH, EPOCHS, STEADY_BATCH
+from benchmarks.extent import BATCHES_PER_EPOCH, EPOCHS, STEADY_BATCH, steady_options
+from benchmarks.stock.step import make_sgd
+from benchmarks.targets import sorted_attack_target
 from fastcore_at.attacks import Noise
 from fastcore_at.engine.network import ModelNetwork
+from fastcore_at.engine.update import Update
 from fastcore_at.kernels import make_key
 from fastcore_at.kernels.launch import Launch, recording, tensors_in
 from fastcore_at.kernels.network import gemm
 from fastcore_at.kernels.network.tuner import LIBRARY, preferring
 from fastcore_at.kernels.rehearsal import Rehearsal
-from fastcore_at.methods import METHODS, Batch, Clock, Method, Task, create_method
+from fastcore_at.methods import METHODS, Batch, Clock, Las, Method, Task, create_method
+from fastcore_at.methods.cat import Cat
 from fastcore_at.models import build_model
 
 aten = torch.ops.aten
@@ -148,6 +153,48 @@ def usual_program(method: Method) -> str:
     return statistics.mode(map(method.program, clocks))
 
 
+def steady_method(name: str, **options: Any) -> Method:
+    return create_method(name, **steady_options(name) | options)
+
+
+def _expected_live(method: Method, batch_size: int) -> list[int] | None:
+    """How many samples take each step of a sorted attack. An untrained strategy is uniform."""
+    if isinstance(method, Las):
+        fewest, most = method.steps_range
+        return [batch_size * (most - max(step, fewest - 1)) // (most - fewest + 1) for step in range(most)]
+    if isinstance(method, Cat):
+        lesson = method.first_lesson
+        return [batch_size - batch_size // (lesson + 1) * step for step in range(1, lesson + 1)]
+    return None
+
+
+def _on_meta(
+    method: Method,
+    model_name: str,
+    batch_size: int,
+    size: int,
+    classes: int = 10,
+    dtype: torch.dtype = torch.bfloat16,
+    fuse: bool = True,
+    fp8: bool = False,
+) -> tuple[nn.Module, ModelNetwork, Batch]:
+    device = torch.device("meta")
+    with device:
+        model = build_model(model_name, classes).to(memory_format=torch.channels_last)
+        x = torch.empty(batch_size, 3, size, size, memory_format=torch.channels_last)
+        y = torch.empty(batch_size, dtype=torch.int64)
+    update = Update(model, make_sgd(model), False, None, 0, perturbs=method.weight_perturbation > 0)
+    network = ModelNetwork(model, dtype, fuse=fuse, fp8=fp8, update=update)
+    network.loops.assumed = _expected_live(method, batch_size)
+    noise = Noise(make_key(0, device=device))
+    output = ModelNetwork(model, x.dtype, fuse=False).constant(x, mode="eval")
+    features = output.features.shape[1] if output.has_features else None
+    task = Task(tuple(x.shape[1:]), classes, batch_size, noise, x.dtype, features, samples=batch_size)
+    clock = Clock(y.new_empty(()), BATCHES_PER_EPOCH, EPOCHS)
+    state, program = method.create_state(task), usual_program(method)
+    return model, network, Batch(x, y, noise, y, state, program, clock, classes=classes)
+
+
 def count_step(
     method: Method,
     model_name: str = "resnet18",
@@ -159,17 +206,7 @@ def count_step(
     fuse: bool = True,
     fp8: bool = False,
 ) -> Ledger:
-    device = torch.device("meta")
-    with device:
-        model = build_model(model_name, classes).to(memory_format=torch.channels_last)
-        x = torch.empty(batch_size, 3, size, size, memory_format=torch.channels_last)
-        y = torch.empty(batch_size, dtype=torch.int64)
-    noise, network = Noise(make_key(0, device=device)), ModelNetwork(model, dtype, fuse=fuse, fp8=fp8)
-    output = ModelNetwork(model, x.dtype, fuse=False).constant(x, mode="eval")
-    features = output.features.shape[1] if output.has_features else None
-    task = Task(tuple(x.shape[1:]), classes, batch_size, noise, x.dtype, features, samples=batch_size)
-    clock = Clock(y.new_empty(()), BATCHES_PER_EPOCH, EPOCHS)
-    batch = Batch(x, y, noise, y, method.create_state(task), usual_program(method), clock)
+    model, network, batch = _on_meta(method, model_name, batch_size, size, classes, dtype, fuse, fp8)
 
     def step() -> None:
         for _ in range(method.updates_per_batch()):
@@ -182,6 +219,26 @@ def count_step(
                     outcome.input_gradient[1](gradients[-1])
 
     return rehearse(step, dtype)
+
+
+def sorted_attack_excess(
+    model_name: str = "resnet18", batch_size: int = 128, size: int = 32, batches: int = 4
+) -> float:
+    """The FLOPs of LAS's attacks on random step counts, over those of as many steps as their mean."""
+    method, generator = create_method("las-uniform"), torch.Generator().manual_seed(0)
+    assert isinstance(method, Las)
+    _, network, batch = _on_meta(method, model_name, batch_size, size)
+    fewest, most = method.steps_range
+    steps = torch.randint(fewest, most + 1, (batches, batch_size), generator=generator)
+
+    def attacks() -> None:
+        for counts in steps:
+            network.loops.assumed = [int((counts > step).sum()) for step in range(most)]
+            with network.step():
+                method.attack(network, batch)
+
+    one_step = rehearse(lambda: network.gradient(lambda out: out.logits.sum(), batch.x, mode="eval"))
+    return rehearse(attacks).total().flops / (one_step.total().flops * int(steps.sum()) / batch_size)
 
 
 def _summary(count: Count) -> dict[str, float]:
@@ -214,7 +271,7 @@ def main(argv: list[str]) -> dict[str, Any]:
     results: dict[str, Any] = {}
     for name in options.methods:
         method_name, method_options, fp8 = cases[name]
-        method = create_method(method_name, **method_options)
+        method = steady_method(method_name, **method_options)
         with preferring(LIBRARY) if options.cudnn else contextlib.nullcontext():
             ours, stock = count_step(method, *setting, fp8=fp8), count_step(method, *setting, fuse=False)
         kernels = {
@@ -226,6 +283,8 @@ def main(argv: list[str]) -> dict[str, Any]:
     rows = {f"{name}, {side}": result[side] for name, result in results.items() for side in ("ours", "stock")}
     _print(f"{options.model}, batch {options.batch_size}: counts, not timings", rows)
     convolutions = "cudnn" if options.cudnn else "triton"
-    return dict(
-        zip(("model", "batch_size", "size"), setting, strict=True), convolutions=convolutions, methods=results
-    )
+    targets = [sorted_attack_target(sorted_attack_excess(*setting))] if "las-at" in results else []
+    for target in targets:
+        print(f"{target['target']}: {target['value']:.3f}, {'met' if target['met'] else 'missed'}")
+    found = {"name": "ledger", "convolutions": convolutions, "methods": results, "targets": targets}
+    return dict(zip(("model", "batch_size", "size"), setting, strict=True)) | found

@@ -13,15 +13,14 @@ from torch import Tensor, nn
 from benchmarks import footprint
 from benchmarks.arguments import add_names, positive, timing_parser
 from benchmarks.breakdown import time_by_kernel
-from benchmarks.ledger import count_step
+from benchmarks.ledger import count_step, steady_method
 from benchmarks.report import Entry, Report, recording_failure
 from benchmarks.stock.methods import METHODS
 from benchmarks.stock.step import EAGER_STEPS
-from benchmarks.targets import step_targets
+from benchmarks.targets import add_targets_between_methods, step_targets
 from benchmarks.timing import Action, interleave, matmul_peak, quantiles, seconds
 from benchmarks.variants import COMPILE_MODES, NAMES, Variant, choose_variants, fast_dtype
 from fastcore_at.errors import InputError
-from fastcore_at.methods import create_method
 from fastcore_at.models import build_model
 
 Batches = list[tuple[Tensor, Tensor, Tensor]]
@@ -110,7 +109,7 @@ def _compare(result: Entry, peak: float, options: argparse.Namespace) -> None:
         for entry in timed:
             entry["speed_up"] = best["ms"]["q50"] / entry["ms"]["q50"]
     result["targets"] = step_targets(result, *setting, on_gpu=options.device.type == "cuda")
-    stock = count_step(create_method(result["name"]), *setting, classes=options.classes, fuse=False)
+    stock = count_step(steady_method(result["name"]), *setting, classes=options.classes, fuse=False)
     result["tflop"] = stock.total().flops / 1e12
     for entry in timed:
         entry["share_of_peak"] = result["tflop"] / (entry["ms"]["q50"] / 1e3) / peak
@@ -143,6 +142,8 @@ def main(argv: list[str]) -> Entry:
             del ours
             _compare(result, peak, options)
         report.add(result)
+    setting = options.model, options.batch_size, options.image_size
+    add_targets_between_methods(report.data["results"], *setting, on_gpu=options.device.type == "cuda")
     # Last, since a GPU launches more slowly once the profiler has attached.
     for result, step in to_profile:
         result["profile"] = {"name": "profile"}

@@ -4,7 +4,10 @@ from benchmarks.report import Entry
 
 _HEADLINE = ("resnet18", 128, 32)
 _HEADLINE_METHODS = ("law", "fgsm-rs", "pgd")
-_DOUBLE_BACKWARD_SPEED_UPS = {"grad-align": 1.2}
+# GradAlign's double backward is not fused. LAS's baseline is a masked loop, which runs dead steps.
+_OWN_SPEED_UPS = {"grad-align": 1.2, "las-at": 3.0}
+_LAS_OVER_PGD = 1.25
+_LAS_ATTACK_EXCESS = 1.15
 # Model, batch size and image size. None is any.
 _SPEED_UPS: dict[tuple[str, int | None, int], float] = {
     _HEADLINE: 2.0,
@@ -56,7 +59,7 @@ def step_targets(result: Entry, model: str, batch_size: int, image_size: int, on
         return targets
     goal = _SPEED_UPS.get((model, batch_size, image_size)) or _SPEED_UPS.get((model, None, image_size))
     if raced and goal and (headline or method in _HEADLINE_METHODS):
-        goal = _DOUBLE_BACKWARD_SPEED_UPS.get(method, goal)
+        goal = _OWN_SPEED_UPS.get(method, goal)
         targets.append(_at_least("speed-up over the best baseline", ours["speed_up"], goal))
         if method in _HEADLINE_METHODS:
             memory = ours["peak_mb"] / timed[result["best_baseline"]]["peak_mb"]
@@ -67,3 +70,22 @@ def step_targets(result: Entry, model: str, batch_size: int, image_size: int, on
         limit = 10 if ours["caches"] == "warm" else 60
         targets.append(_at_most(f"seconds to a first step ({ours['caches']})", ours["first_step_s"], limit))
     return targets
+
+
+def _our_time(results: list[Entry], method: str) -> float | None:
+    entries = (entry for result in results if result["name"] == method for entry in result["variants"])
+    return next((entry["ms"]["q50"] for entry in entries if entry["name"] == "ours" and "ms" in entry), None)
+
+
+def add_targets_between_methods(
+    results: list[Entry], model: str, batch_size: int, image_size: int, on_gpu: bool
+) -> None:
+    """For a finished race. LAS's time includes its strategy steps."""
+    las, pgd = _our_time(results, "las-at"), _our_time(results, "pgd")
+    if las and pgd and on_gpu and (model, batch_size, image_size) == _HEADLINE:
+        result = next(result for result in results if result["name"] == "las-at")
+        result["targets"].append(_at_most("time over our pgd's", las / pgd, _LAS_OVER_PGD))
+
+
+def sorted_attack_target(excess: float) -> Entry:
+    return _at_most("las-at's attack FLOPs over its mean step count's", excess, _LAS_ATTACK_EXCESS)

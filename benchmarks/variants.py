@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 import fastcore_at
-from benchmarks.extent import BATCHES_PER_EPOCH, EPOCHS, STEADY_BATCH, STEADY_EPOCH
+from benchmarks.extent import BATCHES_PER_EPOCH, EPOCHS, STEADY_BATCH, STEADY_EPOCH, steady_options
 from benchmarks.stock.methods import METHODS
 from benchmarks.stock.step import StockStep, Tuning, make_sgd
 
@@ -71,6 +71,7 @@ def _ours(
 ) -> TakeStep:
     model.to(memory_format=torch.channels_last)
     options |= {"samples": samples, "batches_per_epoch": BATCHES_PER_EPOCH, "epochs": EPOCHS}
+    options |= steady_options(method)
     step = fastcore_at.make_step(model, make_sgd(model), method, check_inputs=check_inputs, **options)
     # As if resumed, since the first epoch runs the methods' resets.
     state = step.state_dict()

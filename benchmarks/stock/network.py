@@ -1,4 +1,4 @@
-"""A classifier that also returns its features, and its frozen twin for attacks."""
+"""A classifier that also returns its features, and its twins for passes that do not train it."""
 
 import copy
 from collections.abc import Callable
@@ -75,6 +75,12 @@ class Frozen:
     def refresh(self) -> None:
         if self._copies:
             torch._foreach_copy_(self._copies, self._sources)
+
+
+def probing(live: Classifier) -> Classifier:
+    """The same network without running statistics. Only its convolutions and Linears get gradients."""
+    constants = {id(p): nn.Parameter(p.detach(), False) for p in live.parameters() if p.ndim == 1}
+    return _rebuilt(live, {**constants, **{id(buffer): None for buffer in live.buffers()}})
 
 
 def _rebuilt(model: Model, replacements: dict[int, object]) -> Model:

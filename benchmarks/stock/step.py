@@ -110,6 +110,7 @@ class StockStep:
             self.method.backward(loss, self._parameters)
             self._optimizer.step()
             self._optimizer.zero_grad()
+            self.method.after_update()
             if self.method.averaging == "auto-ema":
                 self._auto_ema(list(self.average.values()), self._weights, self.average_updates, gate)
             elif self.method.averaging == "ema":

@@ -1,3 +1,4 @@
+import functools
 import json
 
 import pytest
@@ -5,7 +6,9 @@ import torch
 
 from benchmarks import ledger
 from fastcore_at.kernels.network.normalize import normalize
-from fastcore_at.methods import METHODS, create_method
+from fastcore_at.methods import METHODS, Las, create_method
+
+SORTED = ["cat", *(name for name, method in METHODS.items() if issubclass(method, Las))]
 
 
 @pytest.fixture(scope="module")
@@ -36,19 +39,45 @@ def test_attack_passes_compute_no_weight_gradient(counts):
     assert counts["pgd"]["kernels"]["aten.convolution_backward"]["launches"] == 20
 
 
-@pytest.mark.parametrize("name", METHODS)
+@functools.cache
+def forward_flops(method, batch_size):
+    return ledger.count_step(method, "resnet8", batch_size, 8, fuse=False).by_name["aten.convolution"].flops
+
+
+def forward_passes(method, batch_size):
+    return forward_flops(method, batch_size) / forward_flops(create_method("standard"), batch_size)
+
+
+@pytest.mark.parametrize("name", [name for name in METHODS if name not in SORTED])
 def test_every_method_is_counted_at_its_passes(name):
     method = create_method(name)
-    counted = ledger.count_step(method, "resnet8", 4, 8, fuse=False).by_name
-    one_pass = ledger.count_step(create_method("free", replays=1), "resnet8", 4, 8, fuse=False).by_name
-    forwards = counted["aten.convolution"].flops / one_pass["aten.convolution"].flops
+    forwards = forward_passes(method, 4)
     # A generator and a double backward make forward convolutions of their own.
     assert forwards > method.passes()[0] if name in ("sdi", "grad-align") else forwards == method.passes()[0]
 
 
+@pytest.mark.parametrize("name", SORTED)
+def test_a_sorted_attack_is_counted_near_its_mean_passes(name):
+    options = {"cat": {"first_lesson": 7}, "las-uniform": {}}.get(name, {"policy": "uniform"})
+    method = create_method(name, **options)
+    assert forward_passes(method, 128) == pytest.approx(method.passes()[0], abs=0.6)
+
+
+def test_las_attacks_at_little_more_than_its_mean_step_count():
+    (target,) = ledger.main(["--methods", "las-at"])["targets"]
+    assert target["met"] and 1 <= target["value"] <= 1.15
+
+
+def test_a_masked_loop_would_miss_that_target(monkeypatch):
+    monkeypatch.setattr("fastcore_at.engine.loops.prefix_sizes", lambda size: [size])
+    assert ledger.sorted_attack_excess("resnet8", 128, 8, batches=1) == pytest.approx(14 / 8.5, rel=0.1)
+
+
 def test_the_usual_program_is_not_a_reset_or_an_occasional_one():
     programs = {name: ledger.usual_program(create_method(name)) for name in METHODS}
-    assert {name for name, program in programs.items() if program != "main"} == {"gat", "nuat"}
+    unusual = {name for name, program in programs.items() if program != "main"}
+    # Two alternate, and two take a strategy step at every batch.
+    assert unusual == {"gat", "nuat", "las-trades", "las-awp"}
 
 
 def test_a_launch_costs_its_inputs_and_outputs_and_a_view_nothing():

@@ -4,7 +4,7 @@ import pytest
 
 from benchmarks.__main__ import main
 from benchmarks.report import without_folders
-from benchmarks.targets import kernel_targets, step_targets
+from benchmarks.targets import add_targets_between_methods, kernel_targets, step_targets
 
 
 def outcomes(targets):
@@ -29,10 +29,29 @@ def test_step_targets_depend_on_the_setting():
     assert not wide["peak memory over the best baseline's at most 1"]
 
 
-@pytest.mark.parametrize(("method", "goal", "met"), [("sdi", "2", False), ("grad-align", "1.2", True)])
+@pytest.mark.parametrize(
+    ("method", "goal", "met"),
+    [("sdi", "2", False), ("trades", "2", False), ("grad-align", "1.2", True), ("las-at", "3", False)],
+)
 def test_every_method_has_a_gpu_target(method, goal, met):
     found = outcomes(step_targets(race() | {"name": method}, "resnet18", 128, 32, on_gpu=True))
     assert found[f"speed-up over the best baseline at least {goal}"] == met
+
+
+@pytest.mark.parametrize(
+    ("pgd", "on_gpu", "met"),
+    [
+        ({"ms": {"q50": 3.3}}, True, [True]),
+        ({"ms": {"q50": 3.1}}, True, [False]),
+        ({"ms": {"q50": 3.3}}, False, []),
+        ({"error": "out of memory"}, True, []),
+    ],
+)
+def test_las_is_held_to_our_own_pgd_when_both_ran(pgd, on_gpu, met):
+    las = race() | {"name": "las-at", "targets": []}
+    variants = [{"name": "tuned", "ms": {"q50": 99}}, {"name": "ours", **pgd}]
+    add_targets_between_methods([las, {"name": "pgd", "variants": variants}], "resnet18", 128, 32, on_gpu)
+    assert [target["met"] for target in las["targets"]] == met
 
 
 @pytest.mark.parametrize(("plain_ms", "met"), [(3.9, False), (4.1, True)])

@@ -91,6 +91,7 @@ def test_a_burst_is_whole_periods():
         ("pgi", {"main": 20}),
         ("gat", {"main": 10, "guided": 10}),
         ("liet", {"refresh": 1, "main": 19}),
+        ("advhp", {"strategy": 1, "main": 19}),
     ],
 )
 def test_our_side_races_in_a_steady_epoch(method, expected, monkeypatch):

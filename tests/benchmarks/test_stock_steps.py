@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import re
 from collections import Counter, OrderedDict
 from dataclasses import replace
 
@@ -12,21 +13,42 @@ from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import fastcore_at.methods
+from benchmarks.extent import steady_options
 from benchmarks.stock import noise
-from benchmarks.stock.methods import METHODS
+from benchmarks.stock.methods import METHODS, las
 from benchmarks.stock.methods.base import Batch
 from benchmarks.stock.step import EAGER_STEPS, StockStep, Tuning, make_sgd
 from benchmarks.variants import BF16
 from fastcore_at import make_step
 from fastcore_at.attacks import Noise
+from fastcore_at.engine import loops
+from fastcore_at.models import build_model
 from tests.support.tape import NoSyncs, Tape
 from tests.support.tiny import tiny_resnet
 
 WIDE = replace(BF16, half=False)
 SIZE, BATCHES, EPOCHS = 16, 2, 5
-OWN_NETWORKS = {"sdi": "generator", "fuap": "head"}
+LEARNED = [name for name, method in METHODS.items() if issubclass(method, las.Learned)]
+MASKED = [name for name, method in METHODS.items() if issubclass(method, las.Uniform)]
+OWN_NETWORKS = {"sdi": "generator", "fuap": "head"} | dict.fromkeys(LEARNED, "strategy")
 # One for each way of compiling an attack.
-QUICK = ("law", "law-paper")
+QUICK = ("law", "law-paper", "las-awp")
+
+
+@pytest.fixture(autouse=True)
+def _small_strategy_network(monkeypatch):
+    monkeypatch.setattr(las.Learned, "widths", (4, 8))
+    monkeypatch.setattr(las.Learned, "depth", 1)
+
+
+def our_options(method):
+    """LAS counts its period over the run and its baseline within the epoch, so it must divide an epoch."""
+    if method not in LEARNED:
+        return steady_options(method)
+    return {
+        "strategy_model": "tests.support.tiny:tiny_resnet",
+        "strategy_every": min(METHODS[method].period, BATCHES),
+    }
 
 
 def each_method(quick):
@@ -87,10 +109,15 @@ def build_pair(method, tuning, monkeypatch, fuse):
     monkeypatch.setattr(Noise, "around", staticmethod(our_noise.around))
     monkeypatch.setattr(noise, "centred", their_noise.centred)
     monkeypatch.setattr(noise, "shares", their_noise.shares)
+    if method in MASKED:
+        # Then our attack does the masked loop's work, and the two can be compared pass for pass.
+        monkeypatch.setattr(loops, "schedule", lambda counts, size: [size] * len(counts))
     model = (tiny_resnet() if fuse else small_model()).double()
     x = torch.zeros(SIZE, 3, 8, 8, dtype=torch.float64)
     twin, extent = copy.deepcopy(model), {"samples": SIZE * BATCHES, "batches_per_epoch": BATCHES}
-    ours = make_step(model, make_sgd(model), method, fuse=fuse, epochs=EPOCHS, **extent)
+    ours = make_step(
+        model, make_sgd(model), method, fuse=fuse, epochs=EPOCHS, **extent, **our_options(method)
+    )
     ours.begin(x, SIZE)
     theirs = StockStep(method, twin, x, SIZE * BATCHES, tuning)
     for their_tensor, our_tensor in zip(*own_networks(method, theirs, ours), strict=True):
@@ -102,13 +129,23 @@ def own_networks(method, theirs, ours):
     if not (name := OWN_NETWORKS.get(method)):
         return [], []
     state = ours.state_dict()
-    keys = [key for key in state if key.startswith(f"method.{name}.") and ".adam." not in key]
+    keys = [
+        key for key in state if key.startswith(f"method.{name}.") and not re.search(r"\.(adam|sgd)\.", key)
+    ]
     return list(getattr(theirs.method, name).state_dict().values()), [state[key] for key in keys]
+
+
+def noting_rewards(method):
+    """The gradient's clip hides a reward's size from the strategy's weights."""
+    rewards, reward = [], method.reward
+    method.reward = lambda *args: rewards.append(reward(*args)) or rewards[-1]
+    return rewards
 
 
 def assert_same_run(method, tuning, monkeypatch, their_work=None, fuse=False):
     """From the first epoch, with its resets, until every term is on."""
     ours, theirs, twin = build_pair(method, tuning, monkeypatch, fuse)
+    rewards = noting_rewards(theirs.method) if method in LEARNED else None
     our_work, counted = Convolutions(), their_work or Convolutions()
     for epoch in range(3):
         theirs.begin_epoch(epoch, EPOCHS)
@@ -127,6 +164,10 @@ def assert_same_run(method, tuning, monkeypatch, their_work=None, fuse=False):
     same = functools.partial(torch.testing.assert_close, rtol=0, atol=1e-11, check_stride=False)
     same(twin.state_dict(), ours.model.state_dict())
     same(*own_networks(method, theirs, ours))
+    if rewards is not None:
+        assert ours.state_dict()["method.rewards"].tolist() == pytest.approx(
+            [float(sum(rewards)), len(rewards)]
+        )
     assert theirs.method.averaging == ours.method.averaging
     if theirs.average:
         average = ours.averaged_state_dict()
@@ -148,6 +189,17 @@ def test_period_is_that_of_our_programs(method):
     ours, period = fastcore_at.methods.create_method(method), METHODS[method].period
     programs = [ours.program(fastcore_at.methods.Clock(300 + batch, 100, EPOCHS)) for batch in range(100)]
     assert [name == programs[0] for name in programs] == [batch % period == 0 for batch in range(100)]
+
+
+def test_the_strategy_network_is_as_large_as_ours(monkeypatch):
+    monkeypatch.undo()
+    with torch.device("meta"):
+        theirs = StockStep("las-at", small_model(), torch.empty(4, 3, 8, 8), 4, Tuning()).method.strategy
+        ours = fastcore_at.methods.create_method("las-at")
+        expected = build_model(ours.strategy_model, ours.heads().width)
+    assert [weight.shape for weight in theirs.parameters()] == [
+        weight.shape for weight in expected.parameters()
+    ]
 
 
 @pytest.mark.parametrize("tuning", [Tuning(), WIDE], ids=["plain", "channels-last"])
@@ -237,7 +289,7 @@ def test_bf16_attack_sees_the_current_weights():
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("method", each_method(("law", "gat", "fuap")))
+@pytest.mark.parametrize("method", each_method(("law", "gat", "fuap", "las-awp")))
 def test_graphs_take_the_eager_steps(method):
     x, index = torch.empty(SIZE, 3, 8, 8, dtype=torch.float64, device="cuda"), torch.arange(SIZE).cuda()
     models, steps = [], []

@@ -1,6 +1,6 @@
 """Each method's attack, training loss and state, at its CIFAR-10 settings."""
 
-from benchmarks.stock.methods import learned, one_step, regularized, stored, universal
+from benchmarks.stock.methods import las, learned, multi_step, one_step, regularized, stored, universal
 from benchmarks.stock.methods.base import StockMethod
 
 METHODS: dict[str, type[StockMethod]] = {
@@ -31,4 +31,20 @@ METHODS: dict[str, type[StockMethod]] = {
     "cuap": universal.Cuap,
     "fuap": universal.Fuap,
     "liet": universal.Liet,
+    "standard": multi_step.Standard,
+    "trades": multi_step.Trades,
+    "mart": multi_step.Mart,
+    "awp": multi_step.Awp,
+    "trades-awp": multi_step.TradesAwp,
+    "friendly": multi_step.Friendly,
+    "cat": multi_step.Cat,
+    "dart": multi_step.Dart,
+    "las-at": las.LasAt,
+    "las-trades": las.LasTrades,
+    "las-awp": las.LasAwp,
+    "las-madry": las.LasAt,
+    "ohl": las.Ohl,
+    "advhp": las.AdvHp,
+    "las-uniform": las.Uniform,
+    "pgd-smoothed": multi_step.PgdSmoothed,
 }

@@ -111,12 +111,16 @@ class StockMethod(ABC):
     def backward(self, loss: Tensor, parameters: list[nn.Parameter]) -> None:
         torch.autograd.backward(loss, inputs=parameters)
 
+    def after_update(self) -> None:  # noqa: B027
+        """Runs between the optimiser's step and the weight average."""
+
 
 class Attacking(StockMethod):
     """A start, and sign steps from it."""
 
     start_kind: noise.Kind | None = None
     start_scale = EPS
+    boxes_start = True
     step_size = EPS
     projects = True
     boxes = True
@@ -128,7 +132,7 @@ class Attacking(StockMethod):
 
     @drawing
     def _draw_start(self, x: Tensor, kind: noise.Kind) -> Tensor:
-        return noise.around(x, self.start_scale, kind)
+        return noise.around(x, self.start_scale, kind, self.boxes_start)
 
     def stepped(self, point: Tensor, gradient: Tensor, x: Tensor) -> Tensor:
         if self.projects and self.boxes:
