@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from tests.methods.transcriptions import law, learned, penalties, starts, stored
+from tests.methods.transcriptions import las, law, learned, multi_step, penalties, starts, stored
 
 
 class Case(NamedTuple):
@@ -14,6 +14,8 @@ class Case(NamedTuple):
     """The same options, as the transcription names them."""
     reaches: set = frozenset()
     epochs: int = 1
+    rates: tuple = ()
+    """The learning rate of each epoch, if it changes."""
 
 
 def both(*names):
@@ -25,6 +27,18 @@ def regularized(regularizer, penalty, weight, min_max):
     return Case(
         "fgsm-br", law.Regularized, options, {"penalty": penalty, "weight": weight, "min_max": min_max}
     )
+
+
+def in_l2(case, eps=0.5):
+    options, constants = {"norm": "l2", "eps": eps}, {"l2": True, "eps": eps}
+    return case._replace(options={**case.options, **options}, constants={**case.constants, **constants})
+
+
+def strategic(method, definition, options=(), constants=(), reaches=(), **rest):
+    """With a small strategy network, that learns at every second batch unless `options` say otherwise."""
+    options = {"strategy_model": "tests.support.tiny:tiny_resnet", "strategy_every": 2, **dict(options)}
+    constants = {**dict(constants), "k": options["strategy_every"]}
+    return Case(method, definition, options, constants, {"strategy step", *reaches}, **rest)
 
 
 GATE = both("gate")
@@ -44,6 +58,33 @@ PENALTIES = [
     ("lipschitz", "released", 12),
     ("lipschitz-paper", "literal", 14),
 ]
+
+DROP = {"epochs": 2, "rates": (0.01, 0.002)}
+PAPER = {"las_preset": "paper"}
+SHORT = (
+    {"steps_range": (1, 3), "ahead_attack": "pgd-2"},
+    {"ranges": ((3, 15), (1, 3), (1, 5)), "ahead_steps": 2},
+)
+
+MULTI_STEP = {
+    "trades": Case("trades", multi_step.Trades),
+    "mart": Case("mart", multi_step.Mart),
+    "awp": Case("awp", multi_step.Awp),
+    "trades-awp": Case(
+        "trades-awp", multi_step.TradesAwp, {"perturb_from": 0.5}, {"gamma_from": 1}, both("perturbation"), 2
+    ),
+    "friendly": Case(
+        "friendly",
+        multi_step.Friendly,
+        reaches={"tau 0", "tau 1", "tau 2", "survivor", *both("freeze")},
+        epochs=3,
+    ),
+    "cat": Case("cat", multi_step.Cat, {"first_lesson": 2}, {"lesson": 2}),
+    "dart": Case("dart", multi_step.Dart, reaches={"some frozen"}, epochs=2),
+    "las-at": strategic("las-at", las.LasAt, reaches={"no strategy step"}, **DROP),
+    "las-trades": strategic("las-trades", las.LasTrades, **DROP),
+    "las-awp": strategic("las-awp", las.LasAwp),
+}
 
 CASES = {
     "law": Case("law", law.Law, reaches=GATE, epochs=2),
@@ -104,6 +145,38 @@ CASES = {
     ),
     **{f"{row[0]}-min": regularized(*row, min_max=False) for row in PENALTIES},
     **{f"{row[0]}-min-max": regularized(*row, min_max=True) for row in PENALTIES},
+    **MULTI_STEP,
+    **{f"{name}-l2": in_l2(case) for name, case in MULTI_STEP.items()},
+    "standard": Case("standard", multi_step.Standard),
+    "pgd-smoothed": Case("pgd-smoothed", multi_step.PgdAt, constants={"s": 0.7}),
+    "fgsm-rs-awp": Case("fgsm-rs", multi_step.FgsmRsAwp, {"weight_perturbation": 0.01}),
+    "law-awp": Case("law", law.LawAwp, {"weight_perturbation": 0.01}, reaches=GATE, epochs=2),
+    "cat-first-lesson": Case("cat", multi_step.Cat),
+    "cat-last-lesson": Case("cat", multi_step.Cat, {"first_lesson": 7}, {"lesson": 7}, both("empty part")),
+    "las-madry": strategic("las-madry", las.LasAt, *SHORT),
+    "las-at-paper": strategic("las-at", las.LasAt, PAPER, las.PAPER, **DROP),
+    "las-trades-paper": strategic("las-trades", las.LasTrades, PAPER, las.PAPER),
+    "las-awp-paper": strategic("las-awp", las.LasAwp, PAPER, las.PAPER),
+    "las-cw": strategic(
+        "las-at",
+        las.LasAt,
+        PAPER | {"ahead_attack": "cw-3"},
+        las.PAPER | {"ahead_loss": "cw", "ahead_steps": 3},
+    ),
+    "las-capped": strategic(
+        "las-at", las.LasAt, SHORT[0] | {"strength_cap": 0.5}, SHORT[1] | {"cap": 0.5}, {"cap"}
+    ),
+    # Enough steps for the running mean to turn exponential.
+    "las-centered": strategic(
+        "las-at",
+        las.LasAt,
+        SHORT[0] | {"estimator": "centered", "strategy_every": 1, "strength_cap": 1.5},
+        SHORT[1] | {"centered": True, "cap": 1.5},
+        epochs=5,
+    ),
+    "las-uniform": Case("las-uniform", las.Uniform),
+    "ohl": strategic("ohl", las.Ohl),
+    "advhp": strategic("advhp", las.AdvHp),
 }
 
 # Where seed 0 does not reach every branch.

@@ -27,11 +27,17 @@ def optimizer_for(model):
     return sgd(model, lr=0.01)
 
 
-def own_loop(step, case, draws):
+def set_rate(optimizer, case, epoch):
+    if case.rates:
+        optimizer.param_groups[0]["lr"] = case.rates[epoch]
+
+
+def own_loop(step, optimizer, case, draws):
     """Trains through step(x, y, index). Yields each batch, its loss and what else the transcription needs."""
     judge = undecided_resnet().double().train(case.method != "ckpt")
     for epoch in range(case.epochs):
         draws.orders.append(torch.randperm(SAMPLES))
+        set_rate(optimizer, case, epoch)
         for number, index in enumerate(draws.orders[epoch].split(SIZES), len(SIZES) * epoch):
             # Right answers on faint images open the gate. Wrong answers make the loss jump.
             brightness = 0.1 if number % 2 else (torch.rand(len(index), 1, 1, 1) * 1.5).clamp(max=1)
@@ -64,7 +70,8 @@ def method_state(step):
 
 def second_network(state):
     """Its weights and statistics in order, without the optimiser's."""
-    return [value.clone() for key, value in state.items() if "." in key and ".adam." not in key]
+    keys = (key for key in state if "." in key and ".adam." not in key and ".sgd." not in key)
+    return [state[key].clone() for key in keys]
 
 
 @pytest.mark.parametrize("program", ["plain", "fused"])
@@ -76,14 +83,15 @@ def test_training_equals_the_definition(name, program, monkeypatch):
     theirs, constants = copy.deepcopy(ours), dict(case.constants)
     extent = {"samples": SAMPLES, "epochs": case.epochs, "batches_per_epoch": len(SIZES)}
     with fusion.forced() if program == "fused" else contextlib.nullcontext():
-        step = fat.make_step(ours, optimizer_for(ours), case.method, seed=seed, **extent, **case.options)
+        optimizer = optimizer_for(ours)
+        step = fat.make_step(ours, optimizer, case.method, seed=seed, **extent, **case.options)
         if case.method == "atta":
             pixels = (images(SAMPLES) * 255).to(torch.uint8)
             constants["images"] = (pixels / 255).double()
             loop = resident_loop(step, case, draws, pixels)
         else:
             step.begin(images(2, dtype=torch.float64), SIZES[0])
-            loop = own_loop(step, case, draws)
+            loop = own_loop(step, optimizer, case, draws)
         initial = second_network(method_state(step))
         history = list(loop)
 
@@ -93,6 +101,7 @@ def test_training_equals_the_definition(name, program, monkeypatch):
         tensor.copy_(value)
     for number, (batch, loss, facts) in enumerate(history):
         vars(naive).update(facts)
+        set_rate(naive.optimizer, case, number // len(SIZES))
         assert loss == pytest.approx(naive.train(*batch), rel=TOLERANCE, abs=TOLERANCE), f"batch {number}"
 
     assert draws.unused() == 0

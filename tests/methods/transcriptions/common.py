@@ -114,11 +114,11 @@ class Definition:
         self.reached.add(name if taken else f"no {name}")
         return taken
 
-    def forward(self, x):
+    def forward(self, x, model=None):
         """Logits and pooled features."""
-        seen = []
-        with self.model.linear.register_forward_pre_hook(lambda _, args: seen.append(args[0])):
-            return self.model(x), seen[0]
+        model, seen = model or self.model, []
+        with model.linear.register_forward_pre_hook(lambda _, args: seen.append(args[0])):
+            return model(x), seen[0]
 
     @contextlib.contextmanager
     def evaluating(self):

@@ -6,6 +6,7 @@ import torch
 from torch.nn import functional as F
 
 from tests.methods.transcriptions.common import EPS, Definition, box, correct, leaf, sce, step
+from tests.methods.transcriptions.multi_step import perturbed_step
 
 
 def guided(z, z_ref):
@@ -51,6 +52,24 @@ class LawCifar100(Law):
 
     def is_open(self, adversarial, reference):
         return adversarial < 0.55 * (reference + 1)
+
+
+class LawAwp(Law):
+    """The gate is read at the perturbed weights, and the average is taken without them."""
+
+    def run(self, x, y):
+        eta = leaf(box(EPS / 2 * self.noise.signs(x.shape), x))
+        point = x + step(eta, EPS, F.cross_entropy(self.model(x + eta).softmax(1), y), x)
+
+        def loss_of(model):
+            (z_ref, h_ref), (z, h) = self.forward(x, model), self.forward(point, model)
+            self.gate = self.is_open(correct(z, y), correct(z_ref, y))
+            return sce(z, y, self.s) + self.weight * released_lipschitz(z, h, point, z_ref, h_ref, x)
+
+        loss = perturbed_step(self.model, self.optimizer, loss_of, 0.01)
+        if self.branch("gate", self.gate):
+            self.average.update(self.model)
+        return loss
 
 
 class LawPaper(Definition):
