@@ -195,11 +195,14 @@ class Las(MultiStep):
         examples, zeros = self._carry_out(network, tried, choice), tried.x.new_zeros(len(tried.x))
         strengths = self.strengths(network, tried, examples) if self.strength_weight else zeros
         foresight = self._look_ahead(network, tried, judged, examples) if self._looks_ahead() else zeros[0]
-        loss = -(self._advantages(strengths, foresight, batch) * choice.log_probability()).mean()
+        advantages = self._advantages(strengths, foresight, batch)
+        # Differentiated at the size of a cross-entropy, since that is what fp16's loss scale is tuned to.
+        size = advantages.abs().amax().clamp_min(1)
+        loss = -(advantages / size * choice.log_probability()).mean()
         learner, level = batch.state["strategy"], None
         if self.strategy_lr_follows:
             level = network.rate() / batch.state["peak_rate"].clamp_(min=network.rate()).clamp_min(1e-30)
-        learner.step(network.gradients(loss, learner.parameters), level)
+        learner.step(torch._foreach_mul(network.gradients(loss, learner.parameters), size), level)
 
     def _advantages(self, strengths: Tensor, foresight: Tensor, batch: Batch) -> Tensor:
         """What each sample's choice is credited with."""
