@@ -176,6 +176,8 @@ CASES = {
     ),
     "las-uniform": Case("las-uniform", las.Uniform),
     "ohl": strategic("ohl", las.Ohl),
+    # An accuracy on five images hides small changes in the look-ahead.
+    "ohl-loss": strategic("ohl", las.Ohl, {"ahead_score": "loss"}, {"accuracies": False}),
     "advhp": strategic("advhp", las.AdvHp),
 }
 
