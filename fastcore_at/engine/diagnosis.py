@@ -46,9 +46,10 @@ def diagnose(device: torch.device, model_name: str = "resnet8", image_size: int 
         step = make_step(model, torch.optim.SGD(model.parameters(), 0.1, 0.9), method)
         if not step(x, y)["loss"].isfinite():
             raise fallback.FastPathError("the loss is not finite")
-        return f"{step.precision}, {'one CUDA graph, checked' if step.captured else 'uncaptured'}"
+        return f"{step.precision}, {'captured and checked' if step.captured else 'uncaptured'}"
 
-    for method in ("law", "pgd"):
+    # cat's sorted attack is cut into several graphs.
+    for method in ("law", "pgd", "cat"):
         yield _attempt(f"{method} step", lambda method=method: take_step(method))  # type: ignore[misc]
 
 

@@ -6,12 +6,13 @@ import pytest
 import torch
 
 import fastcore_at as fat
+from fastcore_at.engine import fusion
 from fastcore_at.engine.loops import Loops
 from fastcore_at.kernels.fallback import FastPathError
 from fastcore_at.methods import Method, Outcome
 from fastcore_at.models import build_model
 from tests.support.tape import TapeGraphs
-from tests.support.tiny import assert_same_state, batch, sgd, tiny_resnet
+from tests.support.tiny import assert_same_state, batch, quick, sgd, tiny_resnet
 
 
 def test_a_replay_takes_the_steps_that_its_own_counts_ask_for():
@@ -53,6 +54,22 @@ def test_the_proof_covers_sizes_that_the_first_batches_do_not_need(graphs):
     model = tiny_resnet()
     with pytest.raises(FastPathError, match="a replay differs"):
         fat.make_step(model, sgd(model), Leaky)(*batch())
+
+
+def test_the_pieces_of_a_fused_step_read_weights_folded_in_that_step(graphs):
+    def trained(model, capture):
+        torch.manual_seed(1)
+        options = quick("las-awp") | {"strategy_every": 1, "steps_range": (1, 2)}
+        with fusion.forced():
+            step = fat.make_step(model, sgd(model), "las-awp", capture=capture, precision="fp32", **options)
+            for _ in range(3):
+                step(*batch())
+        assert step.captured is capture
+        return model.state_dict() | step.state_dict()
+
+    model = tiny_resnet()
+    eager = trained(copy.deepcopy(model), False)
+    assert_same_state(trained(model, True), eager)
 
 
 @pytest.mark.gpu

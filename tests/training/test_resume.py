@@ -14,6 +14,7 @@ import fastcore_at as fat
 from fastcore_at.methods import METHODS
 from fastcore_at.models.checkpoint import read_tensors
 from fastcore_at.training import folder, state
+from fastcore_at.training.loop import Loop
 from tests.support.tiny import assert_same_state, gentle, quick, stripes, with_dropout
 
 ROOT = Path(__file__).parents[2]
@@ -77,6 +78,25 @@ def saving_once_a_step():
             loop._save()
 
     return save
+
+
+def test_a_run_that_stops_while_validating_closes_each_epoch_once(train, monkeypatch):
+    settings = {"model": "tests.support.tiny:tiny_resnet", "epochs": 4, "batch_size": 32, **VARIANTS["cat"]}
+    unbroken, inspect, stopped = train(out="unbroken", **settings), Loop._inspect, set()
+
+    def stop_once(loop, epochs_done):
+        if epochs_done not in stopped:
+            stopped.add(epochs_done)
+            loop._save()
+            raise Crash
+        return inspect(loop, epochs_done)
+
+    monkeypatch.setattr(Loop, "_inspect", stop_once)
+    for _ in range(4):
+        with pytest.raises(Crash):
+            train(**settings)
+    assert_same_run(train(**settings), unbroken)
+    assert [row["method"]["lesson"] for row in unbroken.history] == [1, 1, 2, 2]
 
 
 def test_a_captured_run_equals_an_uncaptured_one(train, graphs):

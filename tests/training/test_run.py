@@ -19,7 +19,7 @@ from fastcore_at.training import validation
 from fastcore_at.training.assessment import assess
 from fastcore_at.training.loop import Diverged
 from fastcore_at.training.splits import as_tensors
-from tests.support.tiny import assert_same_state, gentle, stripes, tiny_resnet
+from tests.support.tiny import assert_same_state, gentle, quick, stripes, tiny_resnet
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
@@ -37,6 +37,15 @@ def test_it_learns_a_robust_model(method, device, train):
     )
     x, y = as_tensors(stripes(80, seed=1))
     assert fat.evaluate(fat.load(run, model=tiny_resnet()), x, y).accuracy["pgd-10"] > 60
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("method", ["trades-awp", "las-at"])
+def test_a_multi_step_method_ends_with_a_robust_model(method, device, train):
+    settings = {"model": "tests.support.tiny:tiny_resnet", "epochs": 20, "schedule": "cyclic", "lr": 0.1}
+    run = train(method=method, eps="2/255", device=device, **settings, **quick(method))
+    model = fat.load(run.tensors_path("last"), model=tiny_resnet())
+    assert fat.evaluate(model, *as_tensors(stripes(80, seed=1))).accuracy["pgd-10"] > 60
 
 
 def test_an_epoch_sees_each_sample_once_with_its_own_label():
