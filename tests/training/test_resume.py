@@ -14,7 +14,8 @@ import fastcore_at as fat
 from fastcore_at.methods import METHODS
 from fastcore_at.models.checkpoint import read_tensors
 from fastcore_at.training import folder, state
-from tests.support.tiny import assert_same_state, gentle, stripes, with_dropout
+from fastcore_at.training.loop import Loop
+from tests.support.tiny import assert_same_state, gentle, quick, stripes, with_dropout
 
 ROOT = Path(__file__).parents[2]
 DROPOUT = "tests.support.tiny:with_dropout"
@@ -35,8 +36,9 @@ class Crash(BaseException):
     pass
 
 
-VARIANTS = {name: {"method": name, **gentle(name)} for name in METHODS}
-VARIANTS["pgd"]["steps"] = VARIANTS["free"]["replays"] = 2
+VARIANTS = {name: {"method": name, **gentle(name), **quick(name)} for name in METHODS}
+# The lesson then rises, and goes back to an earlier epoch's weights, within the run.
+VARIANTS["cat"] |= {"first_lesson": 1, "patience": 1, "pass_mark": 0, "lr": 1e-5}
 VARIANTS |= {
     "dropout": {"model": DROPOUT},
     "fp16": {"precision": "fp16"},
@@ -76,6 +78,25 @@ def saving_once_a_step():
             loop._save()
 
     return save
+
+
+def test_a_run_that_stops_while_validating_closes_each_epoch_once(train, monkeypatch):
+    settings = {"model": "tests.support.tiny:tiny_resnet", "epochs": 4, "batch_size": 32, **VARIANTS["cat"]}
+    unbroken, inspect, stopped = train(out="unbroken", **settings), Loop._inspect, set()
+
+    def stop_once(loop, epochs_done):
+        if epochs_done not in stopped:
+            stopped.add(epochs_done)
+            loop._save()
+            raise Crash
+        return inspect(loop, epochs_done)
+
+    monkeypatch.setattr(Loop, "_inspect", stop_once)
+    for _ in range(4):
+        with pytest.raises(Crash):
+            train(**settings)
+    assert_same_run(train(**settings), unbroken)
+    assert [row["method"]["lesson"] for row in unbroken.history] == [1, 1, 2, 2]
 
 
 def test_a_captured_run_equals_an_uncaptured_one(train, graphs):
