@@ -8,7 +8,7 @@ if TYPE_CHECKING:
     from fastcore_at.engine.step import make_step
     from fastcore_at.errors import InputError
     from fastcore_at.evaluation import evaluate
-    from fastcore_at.models.checkpoint import load
+    from fastcore_at.models.loading import load
     from fastcore_at.training import train
 
 __version__ = "0.1.0"
@@ -18,7 +18,7 @@ _HOMES = {
     "InputError": "errors",
     "accelerate": "engine.fusion",
     "evaluate": "evaluation",
-    "load": "models.checkpoint",
+    "load": "models.loading",
     "make_step": "engine.step",
     "train": "training",
 }

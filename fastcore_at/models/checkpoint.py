@@ -15,8 +15,8 @@ from torch import Tensor, nn
 from fastcore_at import plugins
 from fastcore_at.errors import InputError
 from fastcore_at.files import check_version, replacing
-from fastcore_at.models.modules import Normalized
-from fastcore_at.models.zoo import build_model, is_factory
+from fastcore_at.models.normalization import Normalization
+from fastcore_at.models.zoo import is_factory
 
 FORMAT_VERSION = 1
 OWN_MODULE = "<your own module>"
@@ -74,6 +74,14 @@ def read_tensors(path: Path) -> tuple[dict[str, Tensor], dict[str, Any]]:
         ) from None
 
 
+def is_ours(path: Path) -> bool:
+    try:
+        with safetensors.safe_open(path, "pt") as file:
+            return _METADATA_KEY in (file.metadata() or {})
+    except safetensors.SafetensorError:
+        return False
+
+
 def save_checkpoint(path: Path, state: Mapping[str, Tensor], card: Card) -> None:
     write_tensors(path, state, dataclasses.asdict(card))
 
@@ -102,40 +110,11 @@ def find_checkpoint(source: str | Path, which: str = "best") -> Path:
     return path
 
 
-def load(source: str | Path, checkpoint: str = "best", *, model: nn.Module | str | None = None) -> nn.Module:
-    """The model of a run folder or checkpoint file, in eval mode. It takes images in [0, 1].
-
-    `model` is your own module to fill, or a model's name.
-    """
-    path = find_checkpoint(source, checkpoint)
-    return restore(path, *read_checkpoint(path), model)
-
-
-def restore(path: Path, state: dict[str, Tensor], card: Card, model: nn.Module | str | None) -> nn.Module:
-    if not isinstance(model, nn.Module):
-        # Initialising weights that are about to be replaced must not move the caller's generator.
-        with torch.random.fork_rng(devices=[]):
-            model = build_model(model or _trusted_name(path, card), card.num_classes, card.shape[0])
-    own = model.state_dict()
-    misfits = [
-        key for key in own | state if key not in own or key not in state or own[key].shape != state[key].shape
-    ]
-    if misfits:
-        raise InputError(
-            f"{path} holds {card.model}, which does not fit this model: "
-            f"{len(misfits)} tensors differ, such as {misfits[0]}."
-        )
-    model.load_state_dict(state)
-    return with_normalization(model, card).eval()
-
-
 def with_normalization(model: nn.Module, card: Card) -> nn.Module:
-    if not card.mean:
-        return model
-    return Normalized(model, card.mean, card.std).to(next(model.parameters()).device)
+    return Normalization(tuple(card.mean), tuple(card.std)).around(model)
 
 
-def _trusted_name(path: Path, card: Card) -> str:
+def trusted_name(path: Path, card: Card) -> str:
     """A checkpoint is data: it may only name code that is yours, and unchanged since it trained."""
     if card.model == OWN_MODULE:
         raise InputError(

@@ -5,11 +5,12 @@ from collections import OrderedDict
 import torch
 from torch import Tensor, nn
 
-from fastcore_at.models.resnet import conv, pool, stages
+from fastcore_at.models.resnet import Block, conv, pool, stages
 
 
 class PreActBlock(nn.Module):
     projection_name = "shortcut"
+    projects_activation = True
 
     def __init__(self, inputs: int, outputs: int, stride: int) -> None:
         super().__init__()
@@ -24,8 +25,16 @@ class PreActBlock(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         hidden = torch.relu_(self.bn1(x))
-        shortcut = getattr(self, self.projection_name)(hidden) if self.projects else x
+        shortcut = x
+        if self.projects:
+            shortcut = getattr(self, self.projection_name)(hidden if self.projects_activation else x)
         return self.conv2(torch.relu_(self.bn2(self.conv1(hidden)))).add_(shortcut)
+
+
+class RawShortcutBlock(PreActBlock):
+    """RobustBench's block. It has the same keys, and computes another function."""
+
+    projects_activation = False
 
 
 class WideBlock(PreActBlock):
@@ -36,18 +45,32 @@ class WideBlock(PreActBlock):
 
 
 class PreActResNet18(nn.Module):
-    def __init__(self, num_classes: int = 10, channels: int = 3) -> None:
+    """The head reads a `grid` x `grid` map of averages."""
+
+    def __init__(
+        self,
+        num_classes: int = 10,
+        channels: int = 3,
+        block: Block = PreActBlock,
+        final_norm: bool = True,
+        grid: int = 1,
+    ) -> None:
         super().__init__()
+        self.grid = grid
         self.conv1 = conv(channels, 64, 3)
         self.layer1, self.layer2, self.layer3, self.layer4 = stages(
-            PreActBlock, 64, (64, 128, 256, 512), (2, 2, 2, 2)
+            block, 64, (64, 128, 256, 512), (2, 2, 2, 2)
         )
-        self.bn = nn.BatchNorm2d(512)
-        self.linear = nn.Linear(512, num_classes)
+        self.bn = nn.BatchNorm2d(512) if final_norm else None
+        self.linear = nn.Linear(512 * grid**2, num_classes)
 
     def forward(self, x: Tensor) -> Tensor:
         x = self.layer4(self.layer3(self.layer2(self.layer1(self.conv1(x)))))
-        return self.linear(pool(torch.relu_(self.bn(x))))
+        if self.bn is not None:
+            x = torch.relu_(self.bn(x))
+        if self.grid > 1:
+            return self.linear(nn.functional.adaptive_avg_pool2d(x, self.grid).flatten(1))
+        return self.linear(pool(x))
 
 
 class WideResNet(nn.Module):

@@ -2,11 +2,12 @@
 
 import re
 from collections.abc import Callable
+from functools import partial
 
 from torch import nn
 
 from fastcore_at.errors import InputError
-from fastcore_at.models.preact import PreActResNet18, WideResNet
+from fastcore_at.models.preact import PreActResNet18, RawShortcutBlock, WideResNet
 from fastcore_at.models.resnet import resnet8, resnet18, resnet50
 from fastcore_at.plugins import import_named
 
@@ -15,6 +16,9 @@ BUILT_IN: dict[str, Callable[[int, int], nn.Module]] = {
     "resnet18": resnet18,
     "resnet50": resnet50,
     "preactresnet18": PreActResNet18,
+    "preactresnet18-las": partial(PreActResNet18, final_norm=False),
+    "preactresnet18-las-tiny": partial(PreActResNet18, final_norm=False, grid=2),
+    "preactresnet18-robustbench": partial(PreActResNet18, block=RawShortcutBlock, final_norm=False),
 }
 
 
@@ -30,7 +34,9 @@ def build_model(name: str, num_classes: int, channels: int = 3) -> nn.Module:
     if wide := re.fullmatch(r"wrn-(\d+)-([1-9]\d*)", name):
         depth, width = map(int, wide.groups())
         if depth < 10 or depth % 6 != 4:
-            raise InputError(f"A wide ResNet's depth is 6n + 4 (10, 16, 22, 28, 34, ...), not {depth}.")
+            # Some code bases leave two layers out of the count.
+            hint = f" A published {name} is wrn-{depth + 2}-{width}." if depth > 2 and depth % 6 == 2 else ""
+            raise InputError(f"A wide ResNet's depth is 6n + 4 (10, 16, 22, 28, 34, ...), not {depth}.{hint}")
         return WideResNet(depth, width, num_classes, channels)
     if name.startswith("torchvision:"):
         return _from_torchvision(name.partition(":")[2], num_classes, channels)

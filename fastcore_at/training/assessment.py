@@ -9,7 +9,8 @@ from fastcore_at.errors import InputError
 from fastcore_at.evaluation import evaluate
 from fastcore_at.evaluation.attacks import attack_names
 from fastcore_at.loaders import ImageSet, has_split, hold_out, read_source
-from fastcore_at.models.checkpoint import Card, find_checkpoint, read_checkpoint, restore
+from fastcore_at.models.checkpoint import Card, find_checkpoint, read_checkpoint
+from fastcore_at.models.loading import open_checkpoint
 from fastcore_at.options import Count, convert
 from fastcore_at.training.folder import Run
 from fastcore_at.training.request import IN_MEMORY
@@ -34,7 +35,7 @@ def assess(
     """The scores, with how they were obtained. eps and the norm default to those of training."""
     names = attack_names(attacks)
     path = find_checkpoint(source, checkpoint)
-    state, card = read_checkpoint(path)
+    card = read_checkpoint(path)[1]
     run = Run(path.parent)
     config = run.config if run.config_path.exists() else {}
     if config.get("identity", {}).get("data") != card.trained_on:
@@ -42,7 +43,7 @@ def assess(
     images, origin, split = _given_data(data, card, config) if data else _own_data(card, config)
     check_fits(images, origin, tuple(card.shape), card.num_classes, tuple(card.class_names))
     x, y = as_tensors(images.take(slice(convert("samples", samples, Count | None))))
-    network = restore(path, state, card, model).to(choose_device(device))
+    network = open_checkpoint(path, model).whole().to(choose_device(device))
     same_norm = norm in (None, card.norm)
     result = evaluate(
         network,

@@ -7,6 +7,8 @@ from fastcore_at.models import build_model
 PUBLISHED_SIZES = {
     "resnet18": 11_173_962,
     "preactresnet18": 11_172_170,
+    "preactresnet18-las": 11_171_146,
+    "preactresnet18-robustbench": 11_171_146,
     "wrn-34-10": 46_160_474,
     "wrn-28-10": 36_479_194,
     "resnet50": 23_520_842,
@@ -53,7 +55,7 @@ def test_outside_models_return_logits(name):
     "name, cause",
     [
         ("resnet19", "Unknown model"),
-        ("wrn-32-10", "6n"),
+        ("wrn-32-10", "6n.*is wrn-34-10"),
         ("torchvision:nope", "no classifier"),
         ("timm:nope", "no model"),
         ("nowhere:make", "Cannot import"),
