@@ -1,4 +1,5 @@
 import os
+import sys
 from pathlib import Path
 
 import pytest
@@ -53,3 +54,18 @@ def lenient(monkeypatch):
     """As users run: a failed fast path gives way to a slower one."""
     monkeypatch.delenv("FASTCORE_AT_STRICT")
     monkeypatch.setattr("fastcore_at.kernels.fallback.abandoned", {})
+
+
+@pytest.fixture
+def short_reference(monkeypatch):
+    """pyautoattack, with few enough steps for a test. A linear model needs no more."""
+    package = pytest.importorskip("pyautoattack")
+    standard = package.AutoAttack._set_version
+
+    def short(suite, version):
+        standard(suite, version)
+        suite.apgd.n_iter = suite.apgd_targeted.n_iter = suite.fab.n_iter = suite.square.n_queries = 10
+
+    monkeypatch.setattr(package.AutoAttack, "_set_version", short)
+    monkeypatch.setitem(sys.modules, "autoattack", None)
+    return package
