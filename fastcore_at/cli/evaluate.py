@@ -2,61 +2,70 @@
 
 import json
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
-from typer import Argument, Option, echo
-
-from fastcore_at.options import in_255ths
+from typer import Argument, Option, echo, secho
 
 Text = str | None
 
 
 def command(
     source: Annotated[Path, Argument(metavar="RUN|CHECKPOINT")],
-    attacks: Annotated[str, Option(help="From clean, fgsm and pgd-N, with commas.")] = "clean,pgd-10",
+    attacks: Annotated[
+        str,
+        Option(
+            help="With commas: clean, fgsm, pgd-N, cw-N, apgd-ce, apgd-t, fab-t, square, and the suites "
+            "aa (AutoAttack), aa-quick, aa-reference and paper."
+        ),
+    ] = "clean,pgd-10",
     checkpoint: Annotated[str, Option(help="best or last.")] = "best",
-    model: Annotated[Text, Option(help="[default: the model that the checkpoint names]")] = None,
     data: Annotated[
         Text, Option(metavar="SOURCE", help="[default: the run's test set, else its hold-out]")
     ] = None,
-    eps: Annotated[Text, Option(help="[default: that of training]")] = None,
-    norm: Annotated[Text, Option(help="linf or l2.  [default: that of training]")] = None,
-    step_size: Annotated[Text, Option(help="[default: eps/4]")] = None,
-    restarts: int = 1,
     samples: Annotated[int | None, Option(help="Score only the first so many.")] = None,
-    batch_size: int | None = None,
+    eps: Annotated[Text, Option(help="[default: that of training, else 8/255, or 0.5 in l2]")] = None,
+    norm: Annotated[Text, Option(help="linf or l2.  [default: that of training]")] = None,
+    step_size: Annotated[Text, Option(help="Of pgd-N and cw-N.  [default: eps/4]")] = None,
+    restarts: Annotated[int, Option(help="Of single attacks. The aa suites keep their standard one.")] = 1,
     seed: int = 0,
-    device: str = "auto",
+    model: Annotated[Text, Option(help="[default: the model that the checkpoint names]")] = None,
+    normalization: Annotated[
+        Text,
+        Option(help="Of another project's checkpoint: none, cifar10, cifar100, svhn, engstrom or imagenet."),
+    ] = None,
+    mean: Annotated[Text, Option(help="With --std, any other normalization, such as 0.5,0.5,0.4.")] = None,
+    std: Text = None,
+    entry: Annotated[Text, Option(help="Which state dict, in a file that holds several.")] = None,
+    image_size: Annotated[int | None, Option(help="Resize and crop --data to this square.")] = None,
+    check: Annotated[
+        bool, Option(help="Refuse a model or normalization that clean images show to be wrong.")
+    ] = True,
+    batch_size: int | None = None,
+    precision: Annotated[
+        str, Option(help="Of the search: auto, fp32, fp16 or bf16. Scores are always taken in fp32.")
+    ] = "auto",
+    device: Annotated[str, Option(help="auto, cpu, cuda or cuda:N.")] = "auto",
+    out: Annotated[
+        Path | None,
+        Option(metavar="DIR", help="For the result.  [default: RUN/evaluations, else ./evaluations]"),
+    ] = None,
+    save_examples: Annotated[
+        Path | None, Option(metavar="FILE.safetensors", help="Save the adversarial examples.")
+    ] = None,
     as_json: Annotated[bool, Option("--json", help="Print one JSON object.")] = False,
 ) -> None:
-    """Measure clean and robust accuracy."""
+    """Measure clean and robust accuracy. The same command again resumes an evaluation that was killed."""
     given = {key: value for key, value in locals().items() if key != "as_json"}
 
     from rich.console import Console
-    from rich.progress import Progress
 
+    from fastcore_at.cli.scores import Bars, table
     from fastcore_at.training.assessment import assess
 
-    console = Console(stderr=True)
-    with Progress(console=console, transient=True, disable=not console.is_terminal) as bar:
-        task = bar.add_task("loading", total=None)
-
-        def on_progress(attack: str, done: int, total: int) -> None:
-            bar.update(task, description=attack, completed=done, total=total)
-
-        report = assess(**given, on_progress=on_progress)
-    echo(json.dumps(report) if as_json else _as_text(report))
-
-
-def _as_text(report: dict[str, Any]) -> str:
-    chose = ", which also chose this checkpoint" if report["split_chose_checkpoint"] else ""
-    lines = [
-        f"{report['checkpoint']}: {report['weights']} weights of epoch {report['epoch']:g}",
-        f"{report['samples']} images of {report['data']}, {report['split']} split{chose}",
-        f"eps {in_255ths(report['eps'])} ({report['norm']}), step {in_255ths(report['step_size'])}, "
-        f"restarts {report['restarts']}",
-    ]
-    scores = dict(report["accuracy"])
-    if len(scores.keys() - {"clean"}) > 1:
-        scores["worst case"] = report["worst_case"]
-    return "\n".join([*lines, *(f"  {name:<11}{score:6.2f}%" for name, score in scores.items())])
+    bars = Bars(Console(stderr=True, markup=False, emoji=False))
+    with bars.live:
+        report = assess(**given, on_progress=bars.show)
+    echo(json.dumps(report) if as_json else table(report))
+    # Under the table, so that no copy of it goes without them.
+    for warning in report["warnings"]:
+        secho(f"WARNING: {warning}", fg="red", bold=True, err=as_json)

@@ -1,20 +1,24 @@
-"""Scores a stored run or checkpoint, on the right data, and says which that was."""
+"""Scores a stored run or checkpoint, and stores the result with how it was obtained."""
 
+import dataclasses
+import datetime
 import logging
+import math
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from fastcore_at.engine.precision import choose_device
+import fastcore_at
+from fastcore_at.attacks import DEFAULT_EPS
 from fastcore_at.errors import InputError
-from fastcore_at.evaluation import evaluate
-from fastcore_at.evaluation.attacks import attack_names
-from fastcore_at.loaders import ImageSet, has_split, hold_out, read_source
-from fastcore_at.models.checkpoint import Card, find_checkpoint, read_checkpoint
-from fastcore_at.models.loading import open_checkpoint
-from fastcore_at.options import Count, convert
-from fastcore_at.training.folder import Run
-from fastcore_at.training.request import IN_MEMORY
-from fastcore_at.training.splits import as_tensors, check_fits, in_stratified_order, read_held
+from fastcore_at.evaluation import Progress, attack_names, evaluate, reference
+from fastcore_at.evaluation.protocol import Protocol, read_protocol
+from fastcore_at.evaluation.suites import REFERENCE
+from fastcore_at.models.checkpoint import Card
+from fastcore_at.options import convert_all, option_types
+from fastcore_at.training import results
+from fastcore_at.training.splits import as_tensors
+from fastcore_at.training.subject import Subject, open_subject
 
 logger = logging.getLogger("fastcore_at")
 
@@ -23,78 +27,75 @@ def assess(
     source: str | Path,
     attacks: str,
     *,
-    checkpoint: str = "best",
-    model: str | None = None,
-    data: str | None = None,
-    samples: int | None = None,
-    device: str = "auto",
-    eps: str | None = None,
-    norm: str | None = None,
-    **protocol: Any,
+    out: Path | None = None,
+    save_examples: Path | None = None,
+    on_progress: Callable[[Progress], None] = lambda progress: None,
+    **options: Any,
 ) -> dict[str, Any]:
-    """The scores, with how they were obtained. eps and the norm default to those of training."""
-    names = attack_names(attacks)
-    path = find_checkpoint(source, checkpoint)
-    card = read_checkpoint(path)[1]
-    run = Run(path.parent)
-    config = run.config if run.config_path.exists() else {}
-    if config.get("identity", {}).get("data") != card.trained_on:
-        config = {}
-    images, origin, split = _given_data(data, card, config) if data else _own_data(card, config)
-    check_fits(images, origin, tuple(card.shape), card.num_classes, tuple(card.class_names))
-    x, y = as_tensors(images.take(slice(convert("samples", samples, Count | None))))
-    network = open_checkpoint(path, model).whole().to(choose_device(device))
-    same_norm = norm in (None, card.norm)
+    """The scores, with how they were obtained. The same call again resumes an unfinished evaluation.
+
+    `options` are those of `open_subject` and of `evaluate`. eps and the norm default to those of training.
+    """
+    names, kinds = attack_names(attacks), option_types(Protocol)
+    given = {key: value for key in kinds if (value := options.pop(key, None)) is not None}
+    given = convert_all(given, kinds)
+    citation = reference.describe() if REFERENCE in names else None
+    if save_examples is not None:
+        if names == ["clean"]:
+            raise InputError("clean finds no examples to save. Name an attack with --attacks.")
+        results.check_examples_path(save_examples := save_examples.expanduser())
+    subject = open_subject(source, **options)
+    given = training_threat(subject.card, given.get("norm")) | given
+    protocol = dataclasses.asdict(read_protocol(given, math.prod(subject.images.shape)))
+
+    # Verdicts do not depend on the batch size, so a run that ran out of memory resumes with a smaller one.
+    settings = {key: value for key, value in protocol.items() if key != "batch_size"}
+    place = _place(subject, out, {**settings, "attacks": sorted(names), "reference": citation})
+    if keep := save_examples is not None:
+        results.make_writable(save_examples.parent)
     result = evaluate(
-        network,
-        x,
-        y,
+        subject.model,
+        *as_tensors(subject.images),
         names,
-        eps=card.eps if eps is None and same_norm else eps,
-        norm=norm or card.norm,
         **protocol,
+        keep_examples=keep,
+        resume=place.progress(keep) if place else None,
+        on_progress=on_progress,
     )
-    chose_it = path.stem != "last" and card.validation.get("split") == split
-    return {
+    report = {
+        "format_version": results.FORMAT_VERSION,
         **result.to_dict(),
-        "data": origin,
-        "split": split,
-        "split_chose_checkpoint": chose_it,
-        "checkpoint": str(path),
-        "weights": card.weights,
-        "epoch": card.epoch,
-        "model": model or card.model,
-        "method": card.method,
+        **subject.facts,
+        "warnings": [*subject.warnings, *result.warnings],
+        "examples": save_examples and str(save_examples),
+        "stored": place and str(place.result),
+        "version": fastcore_at.__version__,
+        "date": datetime.datetime.now(datetime.UTC).isoformat(timespec="milliseconds"),
     }
+    if save_examples is not None:
+        results.save_examples(save_examples, result, report)
+    if place:
+        place.finish(report)
+    return report
 
 
-def _given_data(source: str, card: Card, config: dict[str, Any]) -> tuple[ImageSet, str, str]:
-    images = read_held(source, config.get("image_size") or None)
-    if images.fingerprint() == card.trained_on:
-        logger.warning("%s is the file that this model trained on, so these scores flatter it.", source)
-        return images, source, "train"
-    chooser = config.get("identity", {}).get("val_data")
-    if chooser and in_stratified_order(images, config["seed"]).fingerprint() == chooser:
-        return images, source, "test" if config["select_on"] == "test" else "validation"
-    # A lone file does not say which split it is.
-    is_test = has_split(source, "test") or source == config.get("test_data")
-    return images, source, "test" if is_test else "given"
+def training_threat(card: Card | None, norm: str | None) -> dict[str, Any]:
+    """The norm and eps of training. In another norm, or for another project's file, the usual eps."""
+    if card is not None and norm in (None, card.norm):
+        return {"norm": card.norm, "eps": card.eps}
+    return {"norm": norm or "linf", "eps": DEFAULT_EPS[norm or "linf"]}
 
 
-def _own_data(card: Card, config: dict[str, Any]) -> tuple[ImageSet, str, str]:
-    """The run's test set, else its validation set, else its hold-out."""
-    if not config:
-        raise InputError("This checkpoint is not in its run's folder, so name the images with --data.")
-    training = config["data"]
-    if config["test_data"] not in ("", IN_MEMORY):
-        return _given_data(config["test_data"], card, config)
-    if training != IN_MEMORY and has_split(training, "test"):
-        return _given_data(training, card, config)
-    if config["val_data"] not in ("", IN_MEMORY):
-        return _given_data(config["val_data"], card, config)
-    if training == IN_MEMORY or "hold_out" not in config:
-        raise InputError("This run's images came from memory, so name some with --data.")
-    images = read_source(training, image_size=config["image_size"] or None)
-    if images.fingerprint() != card.trained_on:
-        raise InputError(f"{training} has changed since the run, so its hold-out is lost. Use --data.")
-    return hold_out(images, config["hold_out"], config["seed"])[1], training, "hold-out"
+def _place(subject: Subject, out: Path | None, settings: dict[str, Any]) -> results.Place | None:
+    """None if the usual folder is read-only, which must not stop anyone from scoring a run."""
+    folder = out.expanduser() if out else (subject.run.path if subject.run else Path()) / results.FOLDER
+    try:
+        results.make_writable(folder)
+    except OSError as error:
+        problem = f"Cannot write to {folder}: {error.strerror}."
+        if out:
+            raise InputError(problem) from error
+        logger.warning("%s The result will not be stored, and cannot resume. Give --out DIR.", problem)
+        return None
+    label = f"{Path(subject.facts['checkpoint']).stem[:40]}-{subject.facts['split']}"
+    return results.Place.of(folder, label, subject.identity | settings)

@@ -1,0 +1,154 @@
+"""What `eval` scores: a checkpoint's model, on the right images, with a record of which those are."""
+
+import hashlib
+import logging
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from fastcore_at.engine.precision import choose_device
+from fastcore_at.errors import InputError
+from fastcore_at.kernels.proof import full_precision
+from fastcore_at.loaders import ImageSet, has_split, hold_out, read_source, stratified_order
+from fastcore_at.models import plausibility
+from fastcore_at.models.checkpoint import Card, find_checkpoint, is_own_model
+from fastcore_at.models.loading import open_checkpoint
+from fastcore_at.models.normalization import Numbers, choose_normalization
+from fastcore_at.options import Count, convert
+from fastcore_at.training.folder import Run
+from fastcore_at.training.identity import model_digest
+from fastcore_at.training.request import IN_MEMORY
+from fastcore_at.training.splits import as_tensors, check_fits, in_stratified_order, read_held
+
+logger = logging.getLogger("fastcore_at")
+
+
+@dataclass(frozen=True)
+class Subject:
+    model: nn.Module
+    images: ImageSet
+    card: Card | None
+    run: Run | None
+    """The run whose folder the checkpoint is in."""
+    facts: dict[str, Any]
+    """For the report."""
+    identity: dict[str, Any]
+    """Changes with anything that changes the model's function or the images, and with no path."""
+    warnings: list[str]
+
+
+def open_subject(
+    source: str | Path,
+    *,
+    checkpoint: str = "best",
+    model: str | None = None,
+    normalization: str | None = None,
+    mean: Numbers | None = None,
+    std: Numbers | None = None,
+    entry: str | None = None,
+    check: bool = True,
+    data: str | None = None,
+    image_size: int | None = None,
+    samples: int | None = None,
+    device: str = "auto",
+) -> Subject:
+    samples, where = convert("samples", samples, Count | None), choose_device(device)
+    path = find_checkpoint(source, checkpoint)
+    loaded = open_checkpoint(path, model, choose_normalization(normalization, mean, std), entry)
+    card, run = loaded.card, Run(path.parent)
+    config = _config_of(run, card)
+    images, origin, split = (
+        _given_data(data, image_size, card, config) if data else _own_data(image_size, card, config)
+    )
+    if card is not None:
+        check_fits(images, origin, tuple(card.shape), card.num_classes, tuple(card.class_names))
+    weights_digest = _digest(loaded.network)
+    whole = loaded.whole().to(where)
+
+    warnings = []
+    if split == "train":
+        warnings.append(f"{origin} is the file that this model trained on, so these scores flatter it.")
+    if check and (card is None or not (loaded.name == card.model or is_own_model(card.model))):
+        # From the whole set, since a few first images would prove nothing.
+        trial = as_tensors(images.take(stratified_order(images.labels, 0)[: plausibility.SAMPLES]))
+        with full_precision():
+            warnings += plausibility.check_plausible(
+                loaded.network, loaded.name, loaded.normalization, *trial
+            )
+    for warning in warnings:
+        logger.warning("%s", warning)
+
+    images = images.take(slice(samples))
+    identity = {
+        "model": loaded.name,
+        "mean": list(loaded.normalization.mean),
+        "std": list(loaded.normalization.std),
+        "weights_digest": weights_digest,
+        "code_digest": model_digest(loaded.network, is_own_model(loaded.name)),
+        "data_digest": images.fingerprint(),
+    }
+    facts = {
+        "data": origin,
+        "split": split,
+        "split_chose_checkpoint": card and path.stem != "last" and card.validation.get("split") == split,
+        "checkpoint": str(path),
+        "entry": loaded.entry,
+        "normalization": str(loaded.normalization),
+        **{key: card and getattr(card, key) for key in ("weights", "epoch", "method")},
+    }
+    return Subject(whole, images, card, run if config else None, facts | identity, identity, warnings)
+
+
+def _digest(network: nn.Module) -> str:
+    digest = hashlib.sha256()
+    for tensor in network.state_dict().values():
+        digest.update(tensor.cpu().flatten().view(torch.uint8).numpy().data)
+    return digest.hexdigest()[:32]
+
+
+def _config_of(run: Run, card: Card | None) -> dict[str, Any]:
+    """Empty unless the checkpoint is the run's own."""
+    if card is None or not run.config_path.exists():
+        return {}
+    config = run.config
+    return config if config.get("identity", {}).get("data") == card.trained_on else {}
+
+
+def _given_data(
+    source: str, image_size: int | None, card: Card | None, config: dict[str, Any]
+) -> tuple[ImageSet, str, str]:
+    images = read_held(source, (config.get("image_size") or None) if image_size is None else image_size)
+    if card is not None and images.fingerprint() == card.trained_on:
+        return images, source, "train"
+    chooser = config.get("identity", {}).get("val_data")
+    if chooser and in_stratified_order(images, config["seed"]).fingerprint() == chooser:
+        return images, source, "test" if config["select_on"] == "test" else "validation"
+    # A lone file does not say which split it is.
+    is_test = has_split(source, "test") or source == config.get("test_data")
+    return images, source, "test" if is_test else "given"
+
+
+def _own_data(image_size: int | None, card: Card | None, config: dict[str, Any]) -> tuple[ImageSet, str, str]:
+    """The run's test set, else its validation set, else its hold-out."""
+    if card is None or not config:
+        raise InputError("This checkpoint is not in its run's folder, so name the images with --data.")
+    if image_size is not None:
+        raise InputError(
+            "--image-size goes with --data. A run's own images keep the size that it trained at."
+        )
+    training = config["data"]
+    if config["test_data"] not in ("", IN_MEMORY):
+        return _given_data(config["test_data"], None, card, config)
+    if training != IN_MEMORY and has_split(training, "test"):
+        return _given_data(training, None, card, config)
+    if config["val_data"] not in ("", IN_MEMORY):
+        return _given_data(config["val_data"], None, card, config)
+    if training == IN_MEMORY or "hold_out" not in config:
+        raise InputError("This run's images came from memory, so name some with --data.")
+    images = read_source(training, image_size=config["image_size"] or None)
+    if images.fingerprint() != card.trained_on:
+        raise InputError(f"{training} has changed since the run, so its hold-out is lost. Use --data.")
+    return hold_out(images, config["hold_out"], config["seed"])[1], training, "hold-out"
