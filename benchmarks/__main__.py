@@ -10,6 +10,7 @@ from typing import Any
 _COMMANDS = {
     "kernels": "each kernel against eager PyTorch and torch.compile",
     "steps": "whole training steps against the plain, bf16 and tuned baselines",
+    "evaluation": "our AutoAttack against the reference code",
     "ledger": "launches, FLOPs and bytes of the GPU step, with no GPU",
     "gpu": "the GPU tests, the benchmarks and a profile, each under a time limit",
     "tables": "markdown tables from the benchmarks' JSON",
@@ -35,7 +36,7 @@ def main(argv: list[str]) -> int:
     """The exit status is 1 if anything failed to run. A missed target is a result, not a failure."""
     parser = argparse.ArgumentParser(
         prog="python -m benchmarks",
-        description="\n".join(f"  {name:8} {summary}" for name, summary in _COMMANDS.items()),
+        description="\n".join(f"  {name:10} {summary}" for name, summary in _COMMANDS.items()),
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     parser.add_argument("command", choices=_COMMANDS)

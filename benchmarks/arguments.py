@@ -44,10 +44,15 @@ def _device(name: str) -> torch.device:
     return torch.device("cuda", 0) if name == "cuda" else torch.device("cpu")
 
 
-def timing_parser(benchmark: str, description: str | None, burst: float) -> argparse.ArgumentParser:
+def report_parser(benchmark: str, description: str | None) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog=f"python -m benchmarks {benchmark}", description=description)
     parser.add_argument("--json", type=Path, metavar="FILE", help="also write the results here")
     parser.add_argument("--device", type=_device, default="cuda" if torch.cuda.is_available() else "cpu")
+    return parser
+
+
+def timing_parser(benchmark: str, description: str | None, burst: float) -> argparse.ArgumentParser:
+    parser = report_parser(benchmark, description)
     parser.add_argument("--rounds", type=positive, default=11, help="timed rounds (default: %(default)s)")
     parser.add_argument(
         "--burst", type=float, default=burst, help="seconds of each contender a round (default: %(default)s)"

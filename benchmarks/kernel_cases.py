@@ -72,6 +72,15 @@ def _project(shape: Shape, device: torch.device, l2: bool = False) -> Case:
     return Case(ours, stock.project_l2 if l2 else stock.project_linf, draw, 3 * _image_bytes(shape))
 
 
+def _plane(shape: Shape, device: torch.device) -> Case:
+    def draw() -> Inputs:
+        x = _images(shape, device)
+        gradient = torch.randn_like(x)
+        return x, gradient, EPS * torch.randn(len(x), device=device) * gradient.abs().sum((1, 2, 3))
+
+    return Case(kernels.plane_step, stock.plane_step, draw, 3 * _image_bytes(shape))
+
+
 def _start(ours: Callable[..., Tensor], kind: noise.Kind, shape: Shape, device: torch.device) -> Case:
     keyed = functools.partial(ours, key=kernels.make_key(0, device=device))
     theirs = functools.partial(noise.around, kind=kind)
@@ -131,6 +140,7 @@ CASES: dict[str, Callable[[Shape, torch.device], Case]] = {
     "l2_step": functools.partial(_step, l2=True),
     "project-linf": _project,
     "project-l2": functools.partial(_project, l2=True),
+    "plane_step": _plane,
     "bernoulli_init": functools.partial(_start, kernels.bernoulli_init, "bernoulli"),
     "uniform_init": functools.partial(_start, kernels.uniform_init, "uniform"),
     "normal_init": functools.partial(_start, kernels.normal_init, "normal"),

@@ -123,6 +123,40 @@ def _ledger_tables(report: Entry) -> Iterator[Table]:
         )
 
 
+def _evaluation_tables(report: Entry) -> Iterator[Table]:
+    for result in report["results"]:
+        title = "AutoAttack on {model} and {data}, eps {eps:.4g} ({norm}).".format(**result)
+        if "speed_up" in result:
+            ours, theirs = result["contenders"]
+            title += (
+                f" Speed-up {result['speed_up']:.2f}x. Of {theirs['samples']:,} images, "
+                f"{result['survive_only_ours']} survive only ours, and {result['survive_only_reference']} "
+                "only the reference."
+            )
+            if theirs["samples"] < ours["samples"]:
+                title += (
+                    " The reference had fewer images, so rates an image are compared, and its rate is "
+                    f"credited {theirs['full_batch_gain']:.2f}x for fuller batches."
+                )
+        counts = {"samples": "Images", "survivors": "Survivors", "batch_size": "Batch", "how": "In"}
+        times = {"seconds": "Seconds", "ms_an_image": "ms an image", "start_up_s": "Start-up before, s"}
+        rows = [
+            [
+                entry["name"],
+                *(_cell(entry, key, "{}") for key in counts),
+                *(_cell(entry, key) for key in times),
+            ]
+            for entry in result["contenders"]
+        ]
+        yield Table(title, ["Version", *counts.values(), *times.values()], rows)
+        rows = [
+            [entry["name"], lap["stage"], f"{lap['survivors']:,}", _number(lap["seconds"])]
+            for entry in result["contenders"]
+            for lap in entry.get("stages", [])
+        ]
+        yield Table("By stage.", ["Version", "Stage", "Survivors", "Seconds"], rows)
+
+
 def _stage_tables(report: Entry) -> Iterator[Table]:
     yield Table(
         "Stages.",
@@ -149,6 +183,7 @@ def _target_table(report: Entry) -> Table:
 _TABLES: dict[str, Callable[[Entry], Iterator[Table]]] = {
     "kernels": _kernel_tables,
     "steps": _step_tables,
+    "evaluation": _evaluation_tables,
     "ledger": _ledger_tables,
     "gpu": _stage_tables,
 }

@@ -67,3 +67,19 @@ def step_targets(result: Entry, model: str, batch_size: int, image_size: int, on
         limit = 10 if ours["caches"] == "warm" else 60
         targets.append(_at_most(f"seconds to a first step ({ours['caches']})", ours["first_step_s"], limit))
     return targets
+
+
+def evaluation_targets(result: Entry, on_gpu: bool) -> list[Entry]:
+    ours, targets = result["contenders"][0], []
+    if "speed_up" in result:
+        extra = result["survive_only_ours"] - result["survive_only_reference"]
+        shared = result["shared_samples"]
+        targets += [
+            _at_least("speed-up over the reference", result["speed_up"], 5 if on_gpu else 1.5),
+            _at_most(f"more survivors than the reference, of {shared:,},", extra, max(shared // 500, 1)),
+        ]
+    full_size = (result["model"], result["shape"], ours["samples"]) == ("resnet18", [3, 32, 32], 10_000)
+    if on_gpu and full_size and "error" not in ours:
+        total = ours["start_up_s"] + ours["seconds"]
+        targets.append(_at_most("seconds for 10,000 images, with start-up,", total, 180))
+    return targets

@@ -34,6 +34,18 @@ def l2_step(point: Tensor, gradient: Tensor, x: Tensor, step: float, eps: float)
     return project_l2(point.addcmul(gradient, step / _length(gradient)), x, eps)
 
 
+def plane_step(point: Tensor, gradient: Tensor, height: Tensor) -> Tensor:
+    """FAB's Linf projection, by sorting the elements in the order that they meet the box."""
+    direction = gradient.sign() * -height.sign().view(-1, 1, 1, 1)
+    room = torch.where(direction > 0, 1 - point, point)
+    limits, order = room.flatten(1).sort()
+    weights = gradient.abs().flatten(1).gather(1, order)
+    spent, rate = (weights * limits).cumsum(1) - weights * limits, weights.flip(1).cumsum(1).flip(1)
+    # The height covered is the least of these lines, so the root is the greatest of theirs.
+    reach = ((height.abs()[:, None] - spent) / rate.clamp_min(1e-12)).amax(1)
+    return direction * torch.minimum(room, reach.view(-1, 1, 1, 1))
+
+
 def authors_ratio(z: Tensor, z_ref: Tensor, h: Tensor, h_ref: Tensor, x: Tensor, x_ref: Tensor) -> Tensor:
     """Logits `z`, features `h` and images `x`, each beside its reference."""
     gap = F.mse_loss(z.softmax(1), z_ref.softmax(1)) + F.mse_loss(h.softmax(1), h_ref.softmax(1))
