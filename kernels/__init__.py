@@ -5,6 +5,7 @@ from fastcore_at.kernels.gather import gather_batch
 from fastcore_at.kernels.lipschitz import lipschitz_ratio
 from fastcore_at.kernels.perturb import l2_step, project, sign_step
 from fastcore_at.kernels.philox import make_key
+from fastcore_at.kernels.plane import plane_step
 from fastcore_at.kernels.sgd import sgd_average
 from fastcore_at.kernels.starts import bernoulli_init, normal_init, uniform_init
 
@@ -16,6 +17,7 @@ __all__ = [
     "lipschitz_ratio",
     "make_key",
     "normal_init",
+    "plane_step",
     "project",
     "sgd_average",
     "sign_step",

@@ -44,3 +44,8 @@ def laid_out_as(images: Tensor, other: Tensor) -> Tensor:
 
 def sample_size(images: Tensor) -> int:
     return images.shape[1:].numel()
+
+
+def per_sample(values: Tensor, images: Tensor) -> Tensor:
+    """One value for each sample, shaped to broadcast over its image."""
+    return values.view(-1, *[1] * (images.ndim - 1))

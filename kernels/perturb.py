@@ -145,7 +145,7 @@ def _linf_kernel(
 
 
 @triton.jit
-def _finite_slope(gradient: tl.tensor, inside: tl.tensor) -> tl.tensor:
+def finite_slope(gradient: tl.tensor, inside: tl.tensor) -> tl.tensor:
     slope = tl.load(gradient, inside, 0.0).to(tl.float32)
     return tl.where(tl.abs(slope) < float("inf"), slope, 0.0)
 
@@ -178,7 +178,7 @@ def _l2_kernel(
         # Sum the squares relative to the largest value so far, so that they do not underflow.
         peak, energy = tl.full((), _TINY, tl.float32), tl.zeros((), tl.float32)
         for start in range(0, row_size, BLOCK):
-            slope = _finite_slope(gradient + at + start, start + tl.arange(0, BLOCK) < row_size)
+            slope = finite_slope(gradient + at + start, start + tl.arange(0, BLOCK) < row_size)
             new_peak = tl.maximum(peak, tl.max(tl.abs(slope)))
             unit, rescale = slope / new_peak, peak / new_peak
             peak, energy = new_peak, energy * rescale * rescale + tl.sum(unit * unit)
@@ -192,7 +192,7 @@ def _l2_kernel(
             centre = tl.load(x + at + start, inside, 0.0)
             delta = tl.load(point + at + start, inside, 0.0) - centre
             if gradient is not None:
-                delta += _finite_slope(gradient + at + start, inside) / peak * stride
+                delta += finite_slope(gradient + at + start, inside) / peak * stride
             if storing:
                 moved = centre + delta * shrink
                 tl.store(out + at + start, clip(moved, 0.0, 1.0) if BOX else moved, inside)

@@ -10,7 +10,7 @@ from fastcore_at.attacks.noise import Noise
 from fastcore_at.errors import InputError
 from fastcore_at.kernels import l2_step, sign_step
 from fastcore_at.kernels.layout import sample_size
-from fastcore_at.kernels.perturb import Norm
+from fastcore_at.kernels.perturb import Amount, Norm
 
 Start = Literal["zero", "bernoulli", "uniform", "normal"]
 
@@ -49,7 +49,7 @@ class Threat:
         return l2_step(x, direction, x, radius * noise.uniform(x, len(x)), radius, box)
 
     def step(
-        self, point: Tensor, gradient: Tensor, x: Tensor, size: float, project: bool = True, box: bool = True
+        self, point: Tensor, gradient: Tensor, x: Tensor, size: Amount, project: bool = True, box: bool = True
     ) -> Tensor:
         """The steepest step of length `size`, brought back into the ball and into [0, 1]."""
         radius = self.eps if project else torch.inf

@@ -1,71 +1,27 @@
-"""Runs attacks over a set of images, and scores the results on the plain fp32 model."""
+"""`evaluate`: one whole evaluation, which leaves the caller's model and random state as they were."""
 
-import copy
+import contextlib
 import dataclasses
-from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
-from typing import Any
+import logging
+from collections.abc import Iterable, Iterator
+from pathlib import Path
 
 import torch
 from torch import Tensor, nn
 
-from fastcore_at.attacks import DEFAULT_EPS, Noise, Threat
-from fastcore_at.engine.inputs import check_types, check_values
-from fastcore_at.engine.layout import probe
-from fastcore_at.engine.network import ModelNetwork
-from fastcore_at.errors import InputError
-from fastcore_at.evaluation.attacks import attack_names, gradient_attack, margins
-from fastcore_at.kernels import make_key
-from fastcore_at.kernels.perturb import Norm
-from fastcore_at.kernels.proof import full_precision
-from fastcore_at.methods import Network
-from fastcore_at.models import evaluating
-from fastcore_at.options import Count, NonNegative, Whole, convert_all, option_types
+from fastcore_at.attacks import Threat
+from fastcore_at.engine.capture import generator_states, restore_generators
+from fastcore_at.engine.inputs import check_types
+from fastcore_at.evaluation import reference
+from fastcore_at.evaluation.evaluator import Evaluator, OnProgress
+from fastcore_at.evaluation.judge import Judge, device_of
+from fastcore_at.evaluation.ledger import Ledger, StoredLedger
+from fastcore_at.evaluation.masking import model_warnings
+from fastcore_at.evaluation.protocol import read_protocol
+from fastcore_at.evaluation.results import Evaluation
+from fastcore_at.evaluation.suites import REFERENCE, attack_names
 
-# Image values in one batch: what fits the CPU cache, and what fills a GPU.
-_BATCH_VALUES = {"cpu": 128 * 3072, "cuda": 512 * 3072}
-
-
-@dataclass(frozen=True)
-class Protocol:
-    """How scores were obtained."""
-
-    eps: NonNegative
-    norm: Norm
-    step_size: NonNegative
-    restarts: Count
-    seed: Whole
-    batch_size: Count
-
-
-@dataclass(frozen=True)
-class Evaluation:
-    correct: dict[str, Tensor]
-    """By attack, whether each sample was right both clean and under it."""
-    labels: Tensor
-    protocol: Protocol
-
-    @property
-    def accuracy(self) -> dict[str, float]:
-        """Percentages of all samples, by attack."""
-        return {name: 100 * int(right.sum()) / len(right) for name, right in self.correct.items()}
-
-    @property
-    def balanced_accuracy(self) -> dict[str, float]:
-        """The mean of the classes' own percentages."""
-        sizes = self.labels.bincount()
-        weights = 100 / (sizes[self.labels].double() * sizes.count_nonzero())
-        return {name: float(weights[right].sum()) for name, right in self.correct.items()}
-
-    @property
-    def worst_case(self) -> float:
-        """The percentage that no attack broke."""
-        return 100 * int(torch.stack(list(self.correct.values())).all(0).sum()) / len(self.labels)
-
-    def to_dict(self) -> dict[str, Any]:
-        scores = {"accuracy": self.accuracy, "balanced_accuracy": self.balanced_accuracy}
-        how = dataclasses.asdict(self.protocol)
-        return {**scores, "worst_case": self.worst_case, "samples": len(self.labels), **how}
+logger = logging.getLogger("fastcore_at")
 
 
 def evaluate(
@@ -80,74 +36,56 @@ def evaluate(
     restarts: int = 1,
     seed: int = 0,
     batch_size: int | None = None,
-    search: Network | None = None,
-    on_progress: Callable[[str, int, int], None] = lambda attack, done, total: None,
+    precision: str = "auto",
+    keep_examples: bool = False,
+    resume: str | Path | None = None,
+    on_progress: OnProgress = lambda progress: None,
 ) -> Evaluation:
     """Score `model` on images `x` in [0, 1]. Its mode, gradients and statistics are left as they were.
 
-    eps defaults to 8/255 (0.5 for L2) and the step to eps/4. `search` is a faster view of the same model for
-    the attacks to climb; every score is still taken on `model`.
+    eps defaults to 8/255 (0.5 for L2) and the step to eps/4. `restarts` is for single attacks: the suites
+    keep their one. `precision` is that of the search; every score is taken on the plain model, in fp32.
+    Progress is saved in the file `resume`, and taken up from there. The file is left in place.
     """
     names = attack_names(attacks)
+    package = reference.describe() if REFERENCE in names else None
     x, y = torch.as_tensor(x).detach(), torch.as_tensor(y)
     check_types(x, y)
-    weight = next(model.parameters(), x)
-    device, dtype = weight.device, torch.promote_types(weight.dtype, torch.float32)
     given = {"eps": eps, "norm": norm, "step_size": step_size, "restarts": restarts, "seed": seed}
-    protocol = _protocol({**given, "batch_size": batch_size}, x[0].numel(), device)
-    threat = Threat(protocol.eps, protocol.norm)
-    threat.check_size(x[0].numel())
+    protocol = read_protocol({**given, "batch_size": batch_size, "precision": precision}, x[0].numel())
 
-    with torch.inference_mode(False), torch.no_grad(), full_precision():
-        if dtype != weight.dtype:
-            model = copy.deepcopy(model).to(dtype)
-        layout, classes = probe(model, x[:2].to(device, dtype))
-        check_values(x, y, classes)
-        plain = ModelNetwork(model, dtype, fuse=False)
-        labels = y.to("cpu", torch.int64)
-
-        def survivors(name: str, alive: Tensor, perturb: Callable[[Tensor, Tensor], Tensor]) -> Tensor:
-            alive, candidates = alive.clone(), alive.nonzero()[:, 0]
-            # A fused network is tuned for each batch size, so it gets only one.
-            size, pad = min(protocol.batch_size, len(x)), search is not None and device.type == "cuda"
-            for done, index, count in _batches(candidates, size, pad):
-                images = x[index].to(device, dtype, memory_format=layout)
-                truth = labels[index].to(device)
-                alive[index[:count]] = (margins(plain(perturb(images, truth)).logits, truth) > 0)[
-                    :count
-                ].cpu()
-                on_progress(name, done, len(candidates))
-            return alive
-
-        with evaluating(model):
-            clean = survivors("clean", torch.ones(len(x), dtype=torch.bool), lambda images, _: images)
-            correct = dict.fromkeys(names, clean)
-            for name in (name for name in names if name != "clean"):
-                attack = gradient_attack(name, protocol.eps, protocol.step_size, protocol.restarts)
-                noise = Noise(make_key(protocol.seed, 0, device))
-
-                def perturb(images: Tensor, truth: Tensor) -> Tensor:
-                    return attack.search(search or plain, threat, images, truth, noise)  # noqa: B023
-
-                for _ in range(attack.restarts):
-                    correct[name] = survivors(name, correct[name], perturb)
-    return Evaluation(correct, labels, protocol)
+    with _own_random_numbers(protocol.seed, device_of(model, x)):
+        judge = Judge(model, x, y)
+        if package:
+            reference.check_supported(x.shape[1:], Threat(protocol.eps, protocol.norm), judge.classes)
+        evaluator = Evaluator(judge, protocol)
+        ledger, early = Ledger(keep_examples), []
+        with judge.sitting():
+            if resume is not None:
+                ledger = StoredLedger(Path(resume), judge, evaluator.protocol, keep_examples)
+            if names != ["clean"]:
+                early = _said(model_warnings(judge, evaluator.gradient_fault, evaluator.exact_slots))
+        try:
+            result = evaluator.run(names, ledger, on_progress)
+        finally:
+            ledger.checkpoint(now=True)
+    return dataclasses.replace(result, warnings=early + _said(result.warnings), reference=package)
 
 
-def _protocol(given: dict[str, Any], values: int, device: torch.device) -> Protocol:
-    chosen = convert_all({key: given[key] for key in given if given[key] is not None}, option_types(Protocol))
-    eps = chosen.setdefault("eps", DEFAULT_EPS[chosen["norm"]])
-    chosen.setdefault("step_size", eps / 4)
-    chosen.setdefault("batch_size", min(max(_BATCH_VALUES[device.type] // values, 32), 512))
-    if chosen["norm"] == "linf" and chosen["step_size"] >= 1 > eps:
-        raise InputError(
-            f"step_size is in the units of [0, 1] pixels. Did you mean {chosen['step_size']:g}/255?"
-        )
-    return Protocol(**chosen)
+def _said(warnings: list[str]) -> list[str]:
+    for warning in warnings:
+        logger.warning("%s", warning)
+    return warnings
 
 
-def _batches(indices: Tensor, size: int, pad: bool) -> Iterator[tuple[int, Tensor, int]]:
-    """How many are done after each batch, its indices, and how many of those are not padding."""
-    for start in range(0, len(indices), size):
-        index = indices[start : start + size]
-        yield start + len(index), index[torch.arange(size) % len(index)] if pad else index, len(index)
+@contextlib.contextmanager
+def _own_random_numbers(seed: int, device: torch.device) -> Iterator[None]:
+    """Our attacks draw nothing from PyTorch, but a model may, and the reference reseeds it."""
+    states = generator_states(device)
+    try:
+        torch.default_generator.manual_seed(seed)
+        if device.type == "cuda":
+            torch.cuda.default_generators[device.index].manual_seed(seed)
+        yield
+    finally:
+        restore_generators(states, device)

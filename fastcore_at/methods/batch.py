@@ -11,6 +11,7 @@ from torch.nn import functional as F
 from fastcore_at.attacks import Noise
 from fastcore_at.errors import InputError
 from fastcore_at.kernels.gather import Crop
+from fastcore_at.kernels.layout import per_sample as per_sample
 
 Time = TypeVar("Time", int, Tensor)
 
@@ -102,8 +103,3 @@ class Batch:
         return torch.lerp(
             (predicted == self.mixture.other).sum(-1).double(), own, self.mixture.share.double()
         )
-
-
-def per_sample(values: Tensor, images: Tensor) -> Tensor:
-    """One value for each sample, shaped to broadcast over its image."""
-    return values.view(-1, *[1] * (images.ndim - 1))

@@ -8,8 +8,10 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from fastcore_at.engine.network import ModelNetwork
-from fastcore_at.evaluation import evaluate
+from fastcore_at.evaluation.evaluator import Evaluator
+from fastcore_at.evaluation.judge import Judge, device_of
+from fastcore_at.evaluation.ledger import Ledger
+from fastcore_at.evaluation.protocol import read_protocol
 from fastcore_at.methods import Method
 from fastcore_at.models.checkpoint import Card, with_normalization
 from fastcore_at.training.settings import Settings
@@ -21,10 +23,15 @@ BUDGET = 0.065
 """Validation's share of the training cost. The watch, at each epoch's end, gets its own."""
 _WATCH_BUDGET = 0.02
 
-# What a forward pass costs beside one of training's: in the attack, which is not captured, and in plain fp32.
+# One size for the watch and for validation, since each size costs seconds of proofs.
+_SLOTS = 256
+_MOST_RESIDENT_BYTES = 2**28
+
+_SEARCH_PRECISIONS = {("cuda", "bf16"): "fp16", ("cuda", "fp16"): "fp16", ("cpu", "bf16"): "bf16"}
+# What a forward pass costs beside one of training's: in the attack, and in plain fp32.
 _RELATIVE_COSTS = {
-    ("cuda", "bf16"): (2.0, 20.0),
-    ("cuda", "fp16"): (20.0, 20.0),
+    ("cuda", "bf16"): (1.0, 20.0),
+    ("cuda", "fp16"): (1.0, 20.0),
     ("cuda", "fp32"): (4.0, 4.0),
     ("cpu", "bf16"): (0.7, 2.0),
 }
@@ -82,19 +89,25 @@ def has_collapsed(one_step: float, many_steps: float) -> bool:
 
 
 class Validator:
-    """Works on a copy of the model, so that training never sees it."""
+    """Works on a copy of the model, so that training never sees it. Its graphs last for the whole run."""
 
     def __init__(
         self, model: nn.Module, card: Card, splits: Splits, settings: Settings, method: Method
     ) -> None:
         self._model = copy.deepcopy(model).requires_grad_(False).eval()
-        self._whole = with_normalization(self._model, card)
-        self._x, self._y = as_tensors(splits.validation.take(slice(settings.val_samples)))
-        self._seed, self._method = settings.seed, method
+        x, y = as_tensors(splits.validation.take(slice(settings.val_samples)))
+        device = device_of(model, x)
+        x = x.to(device) if x.nbytes <= _MOST_RESIDENT_BYTES else x
         sizes = np.unique(splits.train.labels, return_counts=True)[1]
         self.balanced = bool(sizes.max() > 1.5 * sizes.min())
-        fast = settings.precision == "bf16" and next(model.parameters()).dtype == torch.float32
-        self._search = ModelNetwork(self._whole, torch.bfloat16, fuse=settings.fuse) if fast else None
+        precision = _SEARCH_PRECISIONS.get((device.type, settings.precision), "fp32")
+        given = {"eps": method.eps, "norm": method.norm, "seed": settings.seed, "precision": precision}
+        self._evaluator = Evaluator(
+            Judge(with_normalization(self._model, card), x, y),
+            read_protocol(given, x[0].numel()),
+            fuse=settings.fuse,
+            most_slots=_SLOTS,
+        )
 
     def score(
         self,
@@ -103,16 +116,7 @@ class Validator:
         samples: int | None,
         on_batch: Callable[[], None],
     ) -> dict[str, float]:
+        # In place, so the graphs see the new weights.
         self._model.load_state_dict(state)
-        result = evaluate(
-            self._whole,
-            self._x[:samples],
-            self._y[:samples],
-            attacks,
-            eps=self._method.eps,
-            norm=self._method.norm,
-            seed=self._seed,
-            search=self._search,
-            on_progress=lambda *_: on_batch(),
-        )
+        result = self._evaluator.run(attacks, Ledger(), lambda _: on_batch(), samples)
         return result.balanced_accuracy if self.balanced else result.accuracy

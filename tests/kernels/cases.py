@@ -30,6 +30,17 @@ def _project(norm, eps):
     return call
 
 
+def _plane(norm):
+    def call(shape, device):
+        x, gradient = _images(shape, device), torch.randn(shape, device=device)
+        gradient = gradient * (gradient > -1) * 1e-20
+        # From a move that meets no face of the box to one that cannot reach the plane.
+        shares = torch.arange(len(x), device=device) % 5 * 0.08 - 0.15
+        return kernels.plane_step(x, gradient, gradient.abs().sum((1, 2, 3)) * shares**3 * 200, norm)
+
+    return call
+
+
 def _start(function, **options):
     def call(shape, device):
         return function(_images(shape, device), 0.1, kernels.make_key(2**40 + 3, 7, device), 5, **options)
@@ -78,6 +89,8 @@ CASES = {
     "l2-per-sample": _step(kernels.l2_step, 2.0, True),
     "project-linf": _project("linf", 0.03),
     "project-l2": _project("l2", 0.5),
+    "plane-linf": _plane("linf"),
+    "plane-l2": _plane("l2"),
     "bernoulli": _start(kernels.bernoulli_init),
     "uniform": _start(kernels.uniform_init),
     "normal-unboxed": _start(kernels.normal_init, box=False),

@@ -1,0 +1,116 @@
+"""One attack over many samples: hands out its runs to the slots, and has the judge confirm what they find."""
+
+import zlib
+from collections.abc import Callable
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fastcore_at.attacks.draws import sample_keys
+from fastcore_at.attacks.losses import margins, ranked_targets
+from fastcore_at.attacks.search import Slots, choose
+from fastcore_at.evaluation.judge import Judge
+from fastcore_at.evaluation.ledger import Ledger
+from fastcore_at.evaluation.oracles import Narrow
+from fastcore_at.evaluation.pool import IDLE, Pool, Searcher
+from fastcore_at.evaluation.suites import Plan
+from fastcore_at.kernels.fallback import abandon
+
+# How far a margin in 16 bits may be off, in roundings of the logits. Networks err by one or two.
+_ROUNDINGS = 32
+
+Report = Callable[[int, int, int], None]
+"""Takes the work done, the work in all, and the survivors."""
+
+
+class Campaign:
+    """Attacks the samples that are `alive`. `clean` holds the logits of all, on the CPU."""
+
+    def __init__(
+        self, plan: Plan, judge: Judge, ledger: Ledger, clean: Tensor, alive: np.ndarray, seed: int
+    ) -> None:
+        self._plan, self._judge, self._ledger, self._alive, self._seed = plan, judge, ledger, alive, seed
+        self.record = ledger.record(plan.label, plan.runs, len(alive))
+        self._labels = judge.labels[: len(alive)]
+        self._targets = ranked_targets(clean, self._labels, plan.targets) if plan.targets else None
+        sizes = clean.nan_to_num(0, 0, 0).abs().amax(1)
+        self._logit_sizes = sizes.clamp_min(sizes.median()).numpy()
+
+    def run(self, narrow: Searcher | None, exact: Searcher, report: Report) -> None:
+        if narrow is not None:
+            self._search(narrow, exact.capacity, report)
+        self._search(exact, exact.capacity, report)
+
+    def _search(self, searcher: Searcher, judged_at_once: int, report: Report) -> None:
+        record, attack = self.record, self._plan.attack
+        pool, narrow = Pool(searcher, attack), isinstance(searcher.oracle, Narrow)
+        total = int(self._alive.sum()) * self._plan.runs * attack.iterations
+        while True:
+            # Run by run over all samples, so that few runs start that a success will make needless.
+            waiting = record.open_jobs(self._alive & ~(record.doubted & narrow)).reshape(-1)
+            busy = pool.busy
+            pool.jobs[busy[~waiting[pool.jobs[busy]]]] = IDLE
+            busy = pool.busy
+            waiting[pool.jobs[busy]] = False
+            left = int(record.open_jobs(self._alive).sum()) * attack.iterations - int(pool.ages[busy].sum())
+            report(total - left, total, int((self._alive & ~record.broken).sum()))
+            self._ledger.checkpoint()
+
+            jobs = np.flatnonzero(waiting)[: searcher.capacity - len(busy)]
+            if not len(jobs) and not len(busy):
+                return
+            pool.refill(jobs, self._begin(jobs) if len(jobs) else None)
+            try:
+                lowest, unsound = pool.advance()
+            except RuntimeError as error:
+                if not narrow or isinstance(error, torch.OutOfMemoryError):
+                    raise
+                abandon("the search in 16 bits", error)
+                return
+            self._look(pool, lowest, unsound, searcher, judged_at_once)
+
+    def _begin(self, jobs: np.ndarray) -> Slots:
+        plan, device = self._plan, self._judge.device
+        runs, samples = map(torch.from_numpy, np.divmod(jobs, len(self._alive)))
+        ranks, restarts = runs // plan.restarts, runs % plan.restarts
+        keys = sample_keys(self._seed, samples, zlib.crc32(plan.name.encode()), ranks, restarts)
+        labels = self._labels[samples]
+        targets = labels if self._targets is None else self._targets[samples, ranks]
+        x = self._judge.images(samples)
+        keys, labels, targets, repeating = torch.stack((keys, labels, targets, restarts)).to(device)
+        start = plan.attack.start(x, keys)
+        if restarts.any():
+            choose(repeating > 0, plan.attack.restart(x, keys), start := start.clone())
+        return plan.attack.begin(x, labels, keys, targets, start)
+
+    def _look(
+        self, pool: Pool, lowest: np.ndarray, unsound: np.ndarray, searcher: Searcher, judged_at_once: int
+    ) -> None:
+        record, busy = self.record, pool.busy
+        lowest, unsound, over = lowest[busy], unsound[busy], pool.ages[busy] >= self._plan.attack.iterations
+        runs, samples = np.divmod(pool.jobs[busy], len(self._alive))
+        asked, slack = lowest <= 0, None
+        if isinstance(searcher.oracle, Narrow):
+            slack = _ROUNDINGS * torch.finfo(searcher.oracle.dtype).eps * self._logit_sizes[samples]
+            # A near miss may be a success in full precision. Each sample's first run is checked anyway.
+            asked |= over & (lowest < np.inf) & ((lowest < slack) | (runs == 0))
+        if asked.any():
+            witnesses = pool.take_witnesses(busy[asked])
+            logits = self._judge.logits(witnesses, judged_at_once)
+            margin = margins(logits, self._labels[samples[asked]]).numpy()
+            wrong = ~(margin > 0)
+            found = witnesses[torch.from_numpy(np.flatnonzero(wrong)).to(witnesses.device)]
+            self._ledger.credit(record, runs[asked][wrong], samples[asked][wrong], found)
+            if slack is not None:
+                with np.errstate(invalid="ignore"):
+                    unsound[asked] |= ~(np.abs(margin - lowest[asked]) <= slack[asked])
+
+        if slack is None:
+            record.blind[samples[unsound]] = True
+        else:
+            # Overflow, underflow or a false margin: this search proves nothing, so it is redone in fp32.
+            doubted = samples[unsound & ~record.broken[samples]]
+            record.doubted[doubted], record.done[:, doubted] = True, False
+            over &= ~record.doubted[samples]
+        record.done[runs[over], samples[over]] = True

@@ -1,0 +1,151 @@
+"""Runs attacks by name on one model and set of samples, as often as the weights change."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Hashable, Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fastcore_at.attacks import Threat
+from fastcore_at.attacks.losses import margins
+from fastcore_at.attacks.oracle import Oracle, lengths
+from fastcore_at.engine.host_state import describe
+from fastcore_at.engine.network import ModelNetwork
+from fastcore_at.engine.precision import DTYPES
+from fastcore_at.errors import FastcoreError
+from fastcore_at.evaluation import oracles, reference
+from fastcore_at.evaluation.campaign import Campaign, Report
+from fastcore_at.evaluation.judge import Judge
+from fastcore_at.evaluation.ledger import Ledger, Record
+from fastcore_at.evaluation.masking import attack_warnings
+from fastcore_at.evaluation.pool import Searcher
+from fastcore_at.evaluation.protocol import Protocol
+from fastcore_at.evaluation.results import Evaluation, Examples, Progress, Stage
+from fastcore_at.evaluation.suites import REFERENCE, plans_for, title_of
+
+OnProgress = Callable[[Progress], None]
+
+_REFERENCE_BATCH = 250
+# In true fp32 a GPU is full long before it is in 16 bits.
+_MOST_EXACT_GPU_SLOTS = 256
+# A slot's memory, in multiples of what the plain model keeps. Fused kernels need less, but for their proofs.
+_EXACT_MEMORY, _NARROW_MEMORY = 4, 2
+
+
+class Evaluator:
+    """Keeps its graphs from call to call. `protocol` holds the precision and batch size that it chose.
+
+    `most_slots` limits the default batch size. Without `fuse`, a search in 16 bits runs under autocast.
+    """
+
+    def __init__(self, judge: Judge, protocol: Protocol, fuse: bool = True, most_slots: int = 2**20) -> None:
+        self.judge, self._fuse, precision = judge, fuse, protocol.precision
+        with judge.sitting():
+            self.gradient_fault, kept = oracles.try_backward(judge)
+            if self.gradient_fault or judge.dtype != torch.float32:
+                precision = "fp32"
+            elif precision == "auto":
+                precision = "fp16" if fuse and oracles.has_wide_head(judge) else "fp32"
+        exact = min(protocol.batch_size or oracles.default_slots(judge, _EXACT_MEMORY * kept), most_slots)
+        slots = min(protocol.batch_size or oracles.default_slots(judge, _NARROW_MEMORY * kept), most_slots)
+        self.exact_slots = min(exact, _MOST_EXACT_GPU_SLOTS) if judge.device.type == "cuda" else exact
+        slots = self.exact_slots if precision == "fp32" else slots
+        self.protocol = dataclasses.replace(protocol, precision=precision, batch_size=slots)
+        self._slots = slots
+        self._searchers: dict[Hashable, tuple[Searcher | None, Searcher]] = {}
+
+    def run(
+        self, names: Sequence[str], ledger: Ledger, on_progress: OnProgress, samples: int | None = None
+    ) -> Evaluation:
+        """Score the first `samples`, or all, with the weights as they are now."""
+        labels, classes = self.judge.labels[:samples], self.judge.classes
+        result = Evaluation(
+            {}, labels, self.protocol, titles={name: title_of(name, classes) for name in names}
+        )
+        used: dict[str, Record] = {}
+
+        def report(name: str, stage: str, done: int, total: int, survivors: int) -> None:
+            on_progress(Progress(name, stage, done, total, survivors, len(labels)))
+
+        with self.judge.sitting():
+            logits = self._clean_logits(labels, functools.partial(report, "clean", "clean"))
+            clean = (margins(logits, labels) > 0).numpy()
+            for name in names:
+                alive, records, result.stages[name] = clean, [], []
+                if name == REFERENCE:
+                    records.append(self._run_reference(clean, ledger, functools.partial(report, name, name)))
+                    alive = clean & ~records[0].broken
+                for plan in [] if name == REFERENCE else plans_for(name, self.protocol, classes):
+                    campaign = Campaign(plan, self.judge, ledger, logits, alive, self.protocol.seed)
+                    if self.protocol.eps > 0:
+                        campaign.run(*self._current_searchers(), functools.partial(report, name, plan.name))
+                    ledger.checkpoint(now=True)
+                    used[plan.label] = campaign.record
+                    records.append(campaign.record)
+                    alive = alive & ~campaign.record.broken
+                    stage = Stage(plan.name, plan.attack.steps, plan.restarts, plan.targets, int(alive.sum()))
+                    result.stages[name].append(stage)
+                result.correct[name] = torch.from_numpy(alive.copy())
+                if ledger.keeps_examples and name != "clean":
+                    result.examples[name] = self._examples(alive, records)
+        result.warnings.extend(attack_warnings(used, not self.gradient_fault))
+        return result
+
+    def _current_searchers(self) -> tuple[Searcher | None, Searcher]:
+        """The narrow and the exact one. New ones, after a change to the model that a graph would miss."""
+        judge = self.judge
+        key = describe(judge.model), *(parameter.data_ptr() for parameter in judge.model.parameters())
+        if key not in self._searchers:
+            oracle = (oracles.Gradientless if self.gradient_fault else Oracle)(judge.forward)
+            narrow, dtype = None, DTYPES[self.protocol.precision]
+            if dtype != torch.float32:
+                fast = oracles.Narrow(ModelNetwork(judge.model, dtype, fuse=self._fuse), dtype)
+                narrow = Searcher(fast, judge.model, judge.device, self._slots, tuned=True)
+            exact = Searcher(oracle, judge.model, judge.device, self.exact_slots, tuned=False)
+            self._searchers = {key: (narrow, exact)}
+        return self._searchers[key]
+
+    def _clean_logits(self, labels: Tensor, report: Report) -> Tensor:
+        parts, survivors = [], len(labels)
+        for index in torch.arange(len(labels)).split(self.exact_slots):
+            parts.append(self.judge.logits(self.judge.images(index), self.exact_slots))
+            survivors -= int((~(margins(parts[-1], labels[index]) > 0)).sum())
+            report(int(index[-1]) + 1, len(labels), survivors)
+        return torch.cat(parts)
+
+    def _run_reference(self, alive: np.ndarray, ledger: Ledger, report: Report) -> Record:
+        judge, threat = self.judge, Threat(self.protocol.eps, self.protocol.norm)
+        record = ledger.record(" ".join([REFERENCE, *reference.describe().values()]), 1, len(alive))
+        total, size = int(alive.sum()), min(_REFERENCE_BATCH, self.exact_slots)
+        while threat.eps > 0:
+            waiting = np.flatnonzero(record.open_jobs(alive))
+            report(total - len(waiting), total, int((alive & ~record.broken).sum()))
+            if not len(waiting):
+                break
+            index = torch.from_numpy(samples := waiting[:size])
+            x, y = judge.images(index).contiguous(), judge.labels[index]
+            found = reference.attack(
+                judge.model, x, y.to(x.device), threat, self.protocol.seed, judge.classes
+            )
+            found = found.detach().to(x)
+            inside = lengths(found - x, threat.norm) <= threat.eps * (1 + 1e-4) + 1e-6
+            if not (inside.all() and found.min() >= -1e-6 and found.max() <= 1 + 1e-6):
+                raise FastcoreError("The AutoAttack package returned an image outside the ball or [0, 1].")
+            wrong = ~(margins(judge.logits(found, size), y) > 0)
+            broken = samples[wrong.numpy()]
+            ledger.credit(record, np.zeros_like(broken), broken, found[wrong.to(x.device)])
+            record.done[0, samples] = True
+            ledger.checkpoint(now=True)
+        return record
+
+    def _examples(self, alive: np.ndarray, records: list[Record]) -> Examples:
+        index = torch.from_numpy(np.flatnonzero(~alive))
+        images = self.judge.x[index.to(self.judge.x.device)].to("cpu", self.judge.dtype).contiguous()
+        # The first stage that broke a sample has the last word.
+        found = {sample: image for record in reversed(records) for sample, image in record.examples.items()}
+        for place, sample in enumerate(index.tolist()):
+            if sample in found:
+                images[place] = found[sample]
+        return Examples(index, images)

@@ -1,0 +1,73 @@
+"""The plain model in full precision, which has the last word on every sample."""
+
+import contextlib
+import copy
+import itertools
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor, nn
+
+from fastcore_at.engine.fusion import plain
+from fastcore_at.engine.inputs import check_values
+from fastcore_at.engine.layout import probe
+from fastcore_at.engine.weights import float_tensors
+from fastcore_at.errors import InputError
+from fastcore_at.kernels.proof import cudnn_switch, full_precision
+from fastcore_at.models import evaluating, logits_of
+
+# cuDNN plans anew for each batch size, so a GPU gets only the powers of two from here on.
+_SMALLEST_GPU_BATCH = 16
+
+
+def device_of(model: nn.Module, x: Tensor) -> torch.device:
+    return next(itertools.chain(model.parameters(), model.buffers()), x).device
+
+
+class Judge:
+    """A model and the samples to score it on. These stay where they are, and come over batch by batch."""
+
+    def __init__(self, model: nn.Module, x: Tensor, y: Tensor) -> None:
+        model = plain(model)
+        tensors = list(float_tensors(model).values())
+        self.device = device_of(model, x)
+        self.dtype = torch.promote_types((tensors[0] if tensors else x).dtype, torch.float32)
+        with torch.inference_mode(False):
+            # Autograd cannot go through tensors that were made in inference mode.
+            if any(t.is_inference() for t in tensors) or any(t.itemsize < 4 for t in model.parameters()):
+                model = copy.deepcopy(model).to(self.dtype)
+            self.model, self.x, self.labels = model, x, y.to("cpu", torch.int64, copy=True)
+        with self.sitting():
+            self.layout, self.classes = probe(model, x[:2].to(self.device, self.dtype))
+        if self.classes < 2:
+            raise InputError(
+                "The model has one output. Give it a logit for each class, such as (0, z) for z."
+            )
+        check_values(x, y, self.classes)
+
+    @contextlib.contextmanager
+    def sitting(self) -> Iterator[None]:
+        """Eval mode and true fp32, whatever the caller has entered. All else here is called inside it."""
+        with torch.inference_mode(False), torch.no_grad(), full_precision(), evaluating(self.model):
+            yield
+
+    def images(self, index: Tensor) -> Tensor:
+        chosen = self.x[index.to(self.x.device)].to(self.device)
+        return torch.empty_like(chosen, dtype=self.dtype, memory_format=self.layout).copy_(chosen)
+
+    def forward(self, images: Tensor) -> Tensor:
+        return logits_of(self.model(images)).to(self.dtype)
+
+    def logits(self, images: Tensor, batch_size: int) -> Tensor:
+        """On the CPU. A GPU is not waited for until all batches are queued."""
+        with cudnn_switch("benchmark", False):
+            parts = [self._padded(part, batch_size) for part in images.split(batch_size)]
+        return torch.cat(parts).cpu()
+
+    def _padded(self, images: Tensor, most: int) -> Tensor:
+        count = len(images)
+        if images.is_cuda:
+            size = min(max(1 << (count - 1).bit_length(), _SMALLEST_GPU_BATCH), most)
+            # Without TF32, cuDNN is at its fastest on contiguous images.
+            return self.forward(images[torch.arange(size, device=self.device) % count].contiguous())[:count]
+        return self.forward(images)

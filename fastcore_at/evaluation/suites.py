@@ -1,0 +1,92 @@
+"""The attacks that evaluation offers, by name."""
+
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+from fastcore_at.attacks import Threat, losses
+from fastcore_at.attacks.apgd import APGD
+from fastcore_at.attacks.fab import FAB
+from fastcore_at.attacks.pgd import PGD
+from fastcore_at.attacks.search import Attack
+from fastcore_at.attacks.square import Square
+from fastcore_at.errors import InputError
+from fastcore_at.evaluation.protocol import Protocol
+
+REFERENCE = "aa-reference"
+_STANDARD = ("apgd-ce", "apgd-t", "fab-t", "square")
+_SUITES = {"aa": _STANDARD, "aa-quick": _STANDARD[:2]}
+_PAPER = ("clean", "pgd-10", "pgd-20", "pgd-50", "cw-20", "aa")
+_FIXED_NAMES = ("clean", "fgsm", *_STANDARD, *_SUITES, REFERENCE)
+_MOST_TARGETS = 9
+
+
+@dataclass(frozen=True)
+class Plan:
+    """One attack's runs on a sample: target by target, and for each, restart by restart."""
+
+    name: str
+    attack: Attack[Any]
+    restarts: int = 1
+    targets: int = 0
+
+    @property
+    def runs(self) -> int:
+        return max(self.targets, 1) * self.restarts
+
+    @property
+    def label(self) -> str:
+        """All that decides its verdicts, besides the model, the data, the threat and the seed."""
+        step_size = self.attack.step_size if isinstance(self.attack, PGD) else None
+        return f"{self.name} {self.attack.steps} {self.restarts} {step_size}"
+
+
+def attack_names(attacks: str | Iterable[str]) -> list[str]:
+    """The valid names in a list, or in text with commas, once each, with "paper" spelt out."""
+    given = [
+        str(name).strip().lower() for name in (attacks.split(",") if isinstance(attacks, str) else attacks)
+    ]
+    names = [part for name in given if name for part in (_PAPER if name == "paper" else [name])]
+    for name in names or [""]:
+        if name not in _FIXED_NAMES and not re.fullmatch(r"(pgd|cw)-[1-9][0-9]*", name):
+            known = ", ".join((*_FIXED_NAMES, "paper"))
+            raise InputError(f"Unknown attack {name!r}. Use {known}, or pgd-N or cw-N, such as pgd-10.")
+    return list(dict.fromkeys(names))
+
+
+def plans_for(name: str, protocol: Protocol, classes: int) -> list[Plan]:
+    """The stages of one of our own attacks. Each sees the survivors of the one before."""
+    if name in _SUITES:
+        return [_plan(stage, protocol, classes, restarts=1) for stage in _SUITES[name]]
+    return [] if name == "clean" else [_plan(name, protocol, classes, protocol.restarts)]
+
+
+def title_of(name: str, classes: int) -> str:
+    """Only the whole standard suite is called AutoAttack."""
+    if name == "aa" and classes < losses.DLR_CLASSES:
+        return f"AutoAttack adapted to {classes} classes (non-standard)"
+    return {"aa": "AutoAttack", REFERENCE: "AutoAttack", "aa-quick": "APGD-CE + APGD-T"}.get(name, name)
+
+
+def target_count(classes: int) -> int:
+    return min(_MOST_TARGETS, classes - 1)
+
+
+def _plan(name: str, protocol: Protocol, classes: int, restarts: int) -> Plan:
+    threat = Threat(protocol.eps, protocol.norm)
+    match name.partition("-"):
+        case "fgsm", _, _:
+            return Plan(name, PGD(threat, 1, threat.eps, random_start=False))
+        case "pgd" | "cw" as family, _, steps:
+            loss = losses.CROSS_ENTROPY if family == "pgd" else losses.MARGIN
+            return Plan(name, PGD(threat, int(steps), protocol.step_size, loss), restarts)
+        case "apgd", _, "ce":
+            return Plan(name, APGD(threat), restarts)
+        case "apgd", _, "t":
+            loss = losses.TARGETED_DLR if classes >= losses.DLR_CLASSES else losses.TARGETED_MARGIN
+            return Plan(name, APGD(threat, loss=loss), restarts, target_count(classes))
+        case "fab", _, _:
+            return Plan(name, FAB(threat), restarts, target_count(classes))
+        case _:
+            return Plan(name, Square(threat), restarts)

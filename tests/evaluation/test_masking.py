@@ -1,0 +1,34 @@
+import pytest
+import torch
+
+from tests.evaluation.support import LinearTask, Wrapped
+
+
+@pytest.mark.parametrize(
+    "forward, sign",
+    [
+        (lambda model, x: model(x.detach()), "no gradient"),
+        (lambda model, x: model(x).detach(), "no gradient"),
+        (lambda model, x: model(torch.from_numpy(x.numpy())), "no gradient"),
+        (lambda model, x: model((x * 255).round() / 255), "zero or not finite"),
+        (lambda model, x: model(x + (x - x.detach()).abs().sqrt()), "zero or not finite"),
+        (lambda model, x: model(x).softmax(1), "softmax"),
+        (lambda model, x: model(x + 0.01 * torch.randn_like(x)), "random"),
+    ],
+    ids=["input detached", "output detached", "numpy", "rounding", "nan gradient", "softmax", "noise"],
+)
+def test_a_masked_gradient_is_reported(forward, sign, caplog):
+    task = LinearTask()
+    generator = torch.get_rng_state()
+    (warning,) = task.evaluate("pgd-3,apgd-ce,fab-t", Wrapped(task.model, forward)).warnings
+    assert sign in warning and warning in caplog.text
+    assert torch.equal(torch.get_rng_state(), generator)
+
+
+def test_square_beating_a_misleading_gradient_is_reported(short_square):
+    task = LinearTask(shape=(1, 8, 8))
+    backwards = Wrapped(task.model, lambda model, x: model(2 * x.detach() - x))
+    result = task.evaluate("pgd-10,square", backwards)
+    assert result.accuracy["square"] < result.accuracy["pgd-10"]
+    assert ["Square broke" in warning for warning in result.to_dict()["warnings"]] == [True]
+    assert not task.evaluate("pgd-10,square").warnings
