@@ -12,13 +12,10 @@ from fastcore_at.attacks.losses import margins, ranked_targets
 from fastcore_at.attacks.search import Slots, choose
 from fastcore_at.evaluation.judge import Judge
 from fastcore_at.evaluation.ledger import Ledger
-from fastcore_at.evaluation.oracles import Narrow
+from fastcore_at.evaluation.oracles import Surrogate
 from fastcore_at.evaluation.pool import IDLE, Pool, Searcher
 from fastcore_at.evaluation.suites import Plan
 from fastcore_at.kernels.fallback import abandon
-
-# How far a margin in 16 bits may be off, in roundings of the logits. Networks err by one or two.
-_ROUNDINGS = 32
 
 Report = Callable[[int, int, int], None]
 """Takes the work done, the work in all, and the survivors."""
@@ -34,21 +31,21 @@ class Campaign:
         self.record = ledger.record(plan.label, plan.runs, len(alive))
         self._labels = judge.labels[: len(alive)]
         self._targets = ranked_targets(clean, self._labels, plan.targets) if plan.targets else None
-        sizes = clean.nan_to_num(0, 0, 0).abs().amax(1)
-        self._logit_sizes = sizes.clamp_min(sizes.median()).numpy()
+        lowest, highest = clean.nan_to_num(0, 0, 0).aminmax(dim=1)
+        self._spreads = (highest - lowest).clamp_min((highest - lowest).median()).numpy()
 
-    def run(self, narrow: Searcher | None, exact: Searcher, report: Report) -> None:
-        if narrow is not None:
-            self._search(narrow, exact.capacity, report)
+    def run(self, fast: Searcher | None, exact: Searcher, report: Report) -> None:
+        if fast is not None:
+            self._search(fast, exact.capacity, report)
         self._search(exact, exact.capacity, report)
 
     def _search(self, searcher: Searcher, judged_at_once: int, report: Report) -> None:
         record, attack = self.record, self._plan.attack
-        pool, narrow = Pool(searcher, attack), isinstance(searcher.oracle, Narrow)
+        pool, fast = Pool(searcher, attack), isinstance(searcher.oracle, Surrogate)
         total = int(self._alive.sum()) * self._plan.runs * attack.iterations
         while True:
             # Run by run over all samples, so that few runs start that a success will make needless.
-            waiting = record.open_jobs(self._alive & ~(record.doubted & narrow)).reshape(-1)
+            waiting = record.open_jobs(self._alive & ~(record.doubted & fast)).reshape(-1)
             busy = pool.busy
             pool.jobs[busy[~waiting[pool.jobs[busy]]]] = IDLE
             busy = pool.busy
@@ -64,9 +61,9 @@ class Campaign:
             try:
                 lowest, unsound = pool.advance()
             except RuntimeError as error:
-                if not narrow or isinstance(error, torch.OutOfMemoryError):
+                if not fast or isinstance(error, torch.OutOfMemoryError):
                     raise
-                abandon("the search in 16 bits", error)
+                abandon("the faster view of the model for the search", error)
                 return
             self._look(pool, lowest, unsound, searcher, judged_at_once)
 
@@ -91,8 +88,8 @@ class Campaign:
         lowest, unsound, over = lowest[busy], unsound[busy], pool.ages[busy] >= self._plan.attack.iterations
         runs, samples = np.divmod(pool.jobs[busy], len(self._alive))
         asked, slack = lowest <= 0, None
-        if isinstance(searcher.oracle, Narrow):
-            slack = _ROUNDINGS * torch.finfo(searcher.oracle.dtype).eps * self._logit_sizes[samples]
+        if isinstance(searcher.oracle, Surrogate):
+            slack = searcher.oracle.tolerance * self._spreads[samples]
             # A near miss may be a success in full precision. Each sample's first run is checked anyway.
             asked |= over & (lowest < np.inf) & ((lowest < slack) | (runs == 0))
         if asked.any():
@@ -109,7 +106,7 @@ class Campaign:
         if slack is None:
             record.blind[samples[unsound]] = True
         else:
-            # Overflow, underflow or a false margin: this search proves nothing, so it is redone in fp32.
+            # Overflow, underflow or a false margin: this search proves nothing, so it is redone.
             doubted = samples[unsound & ~record.broken[samples]]
             record.doubted[doubted], record.done[:, doubted] = True, False
             over &= ~record.doubted[samples]

@@ -9,21 +9,21 @@ import torch
 from torch import Tensor
 
 from fastcore_at.attacks import Threat
+from fastcore_at.attacks.apgd import APGD
 from fastcore_at.attacks.losses import margins
 from fastcore_at.attacks.oracle import Oracle, lengths
 from fastcore_at.engine.host_state import describe
-from fastcore_at.engine.network import ModelNetwork
 from fastcore_at.engine.precision import DTYPES
 from fastcore_at.errors import FastcoreError
 from fastcore_at.evaluation import oracles, reference
 from fastcore_at.evaluation.campaign import Campaign, Report
-from fastcore_at.evaluation.judge import Judge
+from fastcore_at.evaluation.judge import SMALLEST_BATCH, Judge
 from fastcore_at.evaluation.ledger import Ledger, Record
 from fastcore_at.evaluation.masking import attack_warnings
 from fastcore_at.evaluation.pool import Searcher
 from fastcore_at.evaluation.protocol import Protocol
 from fastcore_at.evaluation.results import Evaluation, Examples, Progress, Stage
-from fastcore_at.evaluation.suites import REFERENCE, plans_for, title_of
+from fastcore_at.evaluation.suites import REFERENCE, plans_for, target_count, title_of
 
 OnProgress = Callable[[Progress], None]
 
@@ -37,11 +37,19 @@ _EXACT_MEMORY, _NARROW_MEMORY = 4, 2
 class Evaluator:
     """Keeps its graphs from call to call. `protocol` holds the precision and batch size that it chose.
 
-    `most_slots` limits the default batch size. Without `fuse`, a search in 16 bits runs under autocast.
+    `most_slots` limits the default batch size. Without `fuse`, the search runs the model's own layers.
     """
 
-    def __init__(self, judge: Judge, protocol: Protocol, fuse: bool = True, most_slots: int = 2**20) -> None:
-        self.judge, self._fuse, precision = judge, fuse, protocol.precision
+    def __init__(
+        self,
+        judge: Judge,
+        protocol: Protocol,
+        *,
+        fuse: bool = True,
+        capture: bool = True,
+        most_slots: int = 2**20,
+    ) -> None:
+        self.judge, self._fuse, self._captured, precision = judge, fuse, capture, protocol.precision
         with judge.sitting():
             self.gradient_fault, kept = oracles.try_backward(judge)
             if self.gradient_fault or judge.dtype != torch.float32:
@@ -50,10 +58,12 @@ class Evaluator:
                 precision = "fp16" if fuse and oracles.has_wide_head(judge) else "fp32"
         exact = min(protocol.batch_size or oracles.default_slots(judge, _EXACT_MEMORY * kept), most_slots)
         slots = min(protocol.batch_size or oracles.default_slots(judge, _NARROW_MEMORY * kept), most_slots)
-        self.exact_slots = min(exact, _MOST_EXACT_GPU_SLOTS) if judge.device.type == "cuda" else exact
-        slots = self.exact_slots if precision == "fp32" else slots
+        exact = min(exact, _MOST_EXACT_GPU_SLOTS) if judge.device.type == "cuda" else exact
+        self.exact_slots = max(exact, SMALLEST_BATCH)
+        slots = self.exact_slots if precision == "fp32" else max(slots, SMALLEST_BATCH)
         self.protocol = dataclasses.replace(protocol, precision=precision, batch_size=slots)
         self._slots = slots
+        self._surrogate: oracles.Surrogate | None = None
         self._searchers: dict[Hashable, tuple[Searcher | None, Searcher]] = {}
 
     def run(
@@ -77,6 +87,9 @@ class Evaluator:
                 if name == REFERENCE:
                     records.append(self._run_reference(clean, ledger, functools.partial(report, name, name)))
                     alive = clean & ~records[0].broken
+                    result.stages[name].append(
+                        Stage(name, APGD.steps, 1, target_count(classes), int(alive.sum()))
+                    )
                 for plan in [] if name == REFERENCE else plans_for(name, self.protocol, classes):
                     campaign = Campaign(plan, self.judge, ledger, logits, alive, self.protocol.seed)
                     if self.protocol.eps > 0:
@@ -90,21 +103,21 @@ class Evaluator:
                 result.correct[name] = torch.from_numpy(alive.copy())
                 if ledger.keeps_examples and name != "clean":
                     result.examples[name] = self._examples(alive, records)
-        result.warnings.extend(attack_warnings(used, not self.gradient_fault))
+        result.warnings.extend(attack_warnings(used))
         return result
 
     def _current_searchers(self) -> tuple[Searcher | None, Searcher]:
-        """The narrow and the exact one. New ones, after a change to the model that a graph would miss."""
+        """The fast and the exact one. New ones, after a change to the model that a graph would miss."""
         judge = self.judge
         key = describe(judge.model), *(parameter.data_ptr() for parameter in judge.model.parameters())
         if key not in self._searchers:
             oracle = (oracles.Gradientless if self.gradient_fault else Oracle)(judge.forward)
-            narrow, dtype = None, DTYPES[self.protocol.precision]
-            if dtype != torch.float32:
-                fast = oracles.Narrow(ModelNetwork(judge.model, dtype, fuse=self._fuse), dtype)
-                narrow = Searcher(fast, judge.model, judge.device, self._slots, tuned=True)
-            exact = Searcher(oracle, judge.model, judge.device, self.exact_slots, tuned=False)
-            self._searchers = {key: (narrow, exact)}
+            if not self.gradient_fault:
+                self._surrogate = oracles.surrogate(judge, DTYPES[self.protocol.precision], self._fuse)
+            fast = Searcher(self._surrogate, judge, self._slots, self._captured) if self._surrogate else None
+            self._searchers = {key: (fast, Searcher(oracle, judge, self.exact_slots, self._captured))}
+        if self._surrogate:
+            self._surrogate.refresh()
         return self._searchers[key]
 
     def _clean_logits(self, labels: Tensor, report: Report) -> Tensor:

@@ -16,8 +16,21 @@ from fastcore_at.errors import InputError
 from fastcore_at.kernels.proof import cudnn_switch, full_precision
 from fastcore_at.models import evaluating, logits_of
 
+SMALLEST_BATCH = 2
+"""A model that calls squeeze() loses the axis of a batch of one."""
 # cuDNN plans anew for each batch size, so a GPU gets only the powers of two from here on.
 _SMALLEST_GPU_BATCH = 16
+
+
+class _OnCopy(nn.Module):
+    """For a model that changes its input in place, as some do to normalise it."""
+
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, images: Tensor) -> Tensor:
+        return self.model(images.clone())
 
 
 def device_of(model: nn.Module, x: Tensor) -> torch.device:
@@ -38,7 +51,11 @@ class Judge:
                 model = copy.deepcopy(model).to(self.dtype)
             self.model, self.x, self.labels = model, x, y.to("cpu", torch.int64, copy=True)
         with self.sitting():
-            self.layout, self.classes = probe(model, x[:2].to(self.device, self.dtype))
+            sample = x[[0, -1]].to(self.device, self.dtype)
+            self.layout, self.classes = probe(model, sample)
+            model(given := sample.clone())
+            # The attacks keep their iterates in the very tensors that the model is given.
+            self.model = _OnCopy(model) if not torch.equal(given, sample) else model
         if self.classes < 2:
             raise InputError(
                 "The model has one output. Give it a logit for each class, such as (0, z) for z."
@@ -65,9 +82,10 @@ class Judge:
         return torch.cat(parts).cpu()
 
     def _padded(self, images: Tensor, most: int) -> Tensor:
-        count = len(images)
+        count = size = len(images)
         if images.is_cuda:
             size = min(max(1 << (count - 1).bit_length(), _SMALLEST_GPU_BATCH), most)
-            # Without TF32, cuDNN is at its fastest on contiguous images.
-            return self.forward(images[torch.arange(size, device=self.device) % count].contiguous())[:count]
-        return self.forward(images)
+        if (size := max(size, SMALLEST_BATCH)) > count:
+            images = images[torch.arange(size, device=self.device) % count]
+        # Without TF32, cuDNN is at its fastest on contiguous images.
+        return self.forward(images.contiguous() if images.is_cuda else images)[:count]

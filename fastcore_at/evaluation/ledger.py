@@ -34,7 +34,7 @@ class Record:
     winner: np.ndarray
     """The first run that broke each sample, or else the number of runs."""
     doubted: np.ndarray
-    """The 16-bit search went wrong on the sample, so it is for the plain model."""
+    """The search on a surrogate went wrong on the sample, so it is for the plain model."""
     blind: np.ndarray
     """The plain model, too, gave a useless gradient."""
     examples: dict[int, Tensor] = field(default_factory=dict)

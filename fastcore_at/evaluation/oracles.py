@@ -10,6 +10,7 @@ from torch import Tensor
 from fastcore_at.attacks.oracle import OfLogits, Oracle
 from fastcore_at.engine.fusion import Fuser
 from fastcore_at.engine.network import ModelNetwork
+from fastcore_at.evaluation.folding import FoldedModel, fold
 from fastcore_at.evaluation.judge import Judge
 
 _CIFAR_VALUES = 3 * 32 * 32
@@ -18,7 +19,28 @@ _CPU_SLOTS, _GPU_SLOTS = 128, 1024
 _FEWEST_GPU_SLOTS = 64
 
 
-class Narrow(Oracle):
+class Surrogate(Oracle):
+    """A faster view of the model, whose margins are not quite the model's."""
+
+    tolerance: float
+    """How far a margin may be off, as a share of the logits' spread."""
+
+    def refresh(self) -> None:
+        """Call after the model's weights have changed."""
+
+
+class Folded(Surrogate):
+    tolerance = 1e-3
+
+    def __init__(self, model: FoldedModel) -> None:
+        super().__init__(model.module)
+        self._folded = model
+
+    def refresh(self) -> None:
+        self._folded.refold()
+
+
+class Narrow(Surrogate):
     """The model in 16 bits, on the fused eval-mode program if it has one. That program's head is fp32."""
 
     # Gradients lie within a few binades of 1e-3, so this puts them in the middle of fp16's range.
@@ -26,7 +48,9 @@ class Narrow(Oracle):
 
     def __init__(self, network: ModelNetwork, dtype: torch.dtype) -> None:
         super().__init__(lambda point: network.constant(point, mode="eval").logits)
-        self._network, self.dtype = network, dtype
+        self._network = network
+        # Networks err by a rounding or two.
+        self.tolerance = 16 * torch.finfo(dtype).eps
         self.faintest = 8 * torch.finfo(dtype).smallest_normal
 
     def stretch(self) -> AbstractContextManager[None]:
@@ -76,6 +100,14 @@ def has_wide_head(judge: Judge) -> bool:
     """Whether a search in fp16 would run fused, and end in fp32. 16-bit logits are too coarse to climb."""
     program = Fuser(judge.model).program(judge.images(torch.arange(1)), torch.float16)
     return program is not None and program.head is not None
+
+
+def surrogate(judge: Judge, dtype: torch.dtype, fuse: bool) -> Surrogate | None:
+    """What to search on in `dtype`, or None for the plain model."""
+    if dtype.itemsize < 4:
+        return Narrow(ModelNetwork(judge.model, dtype, fuse=fuse), dtype)
+    folded = fold(judge.model, judge.layout) if fuse and judge.device.type == "cpu" else None
+    return Folded(folded) if folded else None
 
 
 def default_slots(judge: Judge, sample_bytes: int) -> int:

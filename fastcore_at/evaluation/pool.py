@@ -5,11 +5,13 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from fastcore_at.attacks.oracle import Oracle
 from fastcore_at.attacks.search import Attack, Slots
 from fastcore_at.engine import capture
+from fastcore_at.evaluation.judge import SMALLEST_BATCH, Judge
+from fastcore_at.evaluation.oracles import Narrow
 from fastcore_at.kernels.proof import cudnn_switch
 
 IDLE = -1
@@ -37,25 +39,25 @@ def rhythm(iterations: int, on_gpu: bool) -> tuple[int, int]:
 class Searcher:
     """An oracle with its graphs. Each replay folds the weights anew, so it sees changes to them."""
 
-    def __init__(
-        self, oracle: Oracle, model: nn.Module, device: torch.device, capacity: int, tuned: bool
-    ) -> None:
-        self.oracle, self.capacity, self.device = oracle, capacity, device
-        self._model, self._tuned = model, tuned
-        self._graphs = capture.graphs_for(device)
-        self._captures = self._graphs is not None
+    def __init__(self, oracle: Oracle, judge: Judge, capacity: int, captured: bool) -> None:
+        self.oracle, self.capacity, self.device = oracle, capacity, judge.device
+        self._model, self._tuned = judge.model, isinstance(oracle, Narrow)
+        self._graphs = capture.graphs_for(self.device) if captured else None
+        self._captures = True
+        # On a GPU each new size costs time with or without a graph, so slots idle there rather than shrink.
+        self._fixed_sizes = self._graphs is not None or self.device.type == "cuda"
         self._slots: dict[tuple[Attack[Any], int], Slots] = {}
         self._replays: dict[tuple[Attack[Any], int], capture.Action] = {}
 
     def size_for(self, attack: Attack[Any], count: int, iterations_left: int, present: int) -> int:
         """How many slots should hold `count` runs. `present` is how many do now, or 0."""
-        if self._graphs is None:
-            return count
+        if not self._fixed_sizes:
+            return max(count, SMALLEST_BATCH)
         worth = iterations_left >= (_WORTH_TUNING if self._tuned else _WORTH_CAPTURING)
         size = chosen = present or self.capacity
         smallest = max(count, _FEWEST_SLOTS, self.capacity // _SHRINKING if self._tuned else 0)
         while (size := size // _SHRINKING) >= smallest:
-            chosen = size if worth or (attack, size) in self._replays else chosen
+            chosen = size if worth or (attack, size) in self._slots else chosen
         return chosen
 
     def slots(self, attack: Attack[Any], size: int, like: Slots) -> Slots:
@@ -63,7 +65,7 @@ class Searcher:
         if (attack, size) in self._slots:
             return self._slots[attack, size]
         made = _rows(like, torch.arange(size, device=self.device) % len(like.x))
-        if self._graphs is not None:
+        if self._fixed_sizes:
             self._slots[attack, size] = made
         return made
 

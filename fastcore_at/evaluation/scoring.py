@@ -53,18 +53,19 @@ def evaluate(
     check_types(x, y)
     given = {"eps": eps, "norm": norm, "step_size": step_size, "restarts": restarts, "seed": seed}
     protocol = read_protocol({**given, "batch_size": batch_size, "precision": precision}, x[0].numel())
+    threat = Threat(protocol.eps, protocol.norm)
 
     with _own_random_numbers(protocol.seed, device_of(model, x)):
         judge = Judge(model, x, y)
         if package:
-            reference.check_supported(x.shape[1:], Threat(protocol.eps, protocol.norm), judge.classes)
+            reference.check_supported(x.shape[1:], threat, judge.classes)
         evaluator = Evaluator(judge, protocol)
         ledger, early = Ledger(keep_examples), []
         with judge.sitting():
             if resume is not None:
                 ledger = StoredLedger(Path(resume), judge, evaluator.protocol, keep_examples)
             if names != ["clean"]:
-                early = _said(model_warnings(judge, evaluator.gradient_fault, evaluator.exact_slots))
+                early = _said(model_warnings(judge, threat, evaluator.gradient_fault, evaluator.exact_slots))
         try:
             result = evaluator.run(names, ledger, on_progress)
         finally:

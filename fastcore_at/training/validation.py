@@ -106,6 +106,7 @@ class Validator:
             Judge(with_normalization(self._model, card), x, y),
             read_protocol(given, x[0].numel()),
             fuse=settings.fuse,
+            capture=settings.capture,
             most_slots=_SLOTS,
         )
 

@@ -9,7 +9,7 @@ from torch import nn
 import fastcore_at as fat
 from fastcore_at.evaluation import attack_names
 from fastcore_at.evaluation.results import Evaluation
-from tests.evaluation.support import LinearTask, assert_true_examples, self_labelled
+from tests.evaluation.support import LinearTask, Wrapped, assert_true_examples, self_labelled
 from tests.support.tiny import assert_same_state, batch, tiny_resnet, with_dropout
 
 each_norm = pytest.mark.parametrize("norm", ["linf", "l2"])
@@ -76,6 +76,18 @@ def test_one_sample_or_none_left_is_enough(short_square):
         assert result.accuracy["aa"] == (100 if right is task.robust else 0)
         assert result.stages["aa"][1].targets == 9
         assert_true_examples(task.model, x, y, result)
+
+
+@pytest.mark.parametrize(
+    "forward",
+    [lambda model, x: model(x.sub_(0.5) + 0.5), lambda model, x: model(x).squeeze()],
+    ids=["changes its input", "squeezes"],
+)
+def test_a_careless_model_gets_its_true_score(forward, short_square):
+    task = LinearTask(count=20)
+    result = task.evaluate("pgd-20,square", Wrapped(task.model, forward), batch_size=1, keep_examples=True)
+    assert torch.equal(result.correct["pgd-20"], task.robust) and not result.warnings
+    assert_true_examples(task.model, task.x, task.y, result)
 
 
 def test_more_restarts_only_lower_the_score_and_eps_0_is_clean():

@@ -109,7 +109,7 @@ def test_a_model_that_fails_in_16_bits_is_searched_in_fp32(lenient, caplog):
     task = LinearTask()
     picky = Wrapped(task.model, lambda model, x: x.new_zeros(len(x), 2).addmm_(model(x), torch.eye(2)))
     assert torch.equal(task.evaluate("pgd-20", picky, precision="fp16").correct["pgd-20"], task.robust)
-    assert "Not using the search in 16 bits" in caplog.text
+    assert "Not using the faster view" in caplog.text
 
 
 def misled(monkeypatch, change):
@@ -127,7 +127,7 @@ def misled(monkeypatch, change):
 def test_the_plain_model_decides_where_the_search_is_a_little_off(sign, monkeypatch):
     task = LinearTask(count=4000)
     task.y, right = task.y * 0, task.y == 0
-    offset = 0.02 * float(task.model(task.x).detach().abs().amax(1).median())
+    offset = 0.012 * float(task.model(task.x).detach().diff().abs().median())
     misled(monkeypatch, lambda logits: logits + torch.tensor([sign * offset, 0]))
     result, (record,) = run_ledger(task.model, task.x, task.y, "pgd-20", eps=task.eps, precision="fp16")
     assert torch.equal(result.correct["pgd-20"][right], task.robust[right])
@@ -190,6 +190,17 @@ def test_the_fused_fp16_search_agrees_with_the_plain_one(device, count):
         assert 0 < right.sum() < count
         assert (fast.correct[name] != right).sum() <= count // 50
     assert_true_examples(model, x, y, fast)
+
+
+def test_the_cpu_searches_on_folded_weights_that_follow_the_models():
+    x, y = self_labelled(model := fusable(), 8)
+    evaluator = Evaluator(Judge(model, x, y), read_protocol({"eps": 0.002}, 192))
+    for _ in range(2):
+        model.bn1.running_var *= 1.1
+        evaluator.run(["pgd-1"], ledger := Ledger(), lambda _: None)
+        assert not any(record.doubted.any() for record in ledger.records.values())
+        ((fast, _),) = evaluator._searchers.values()
+        torch.testing.assert_close(fast.oracle.logits(x), model(x), rtol=1e-3, atol=1e-3)
 
 
 def test_a_model_with_no_fp32_head_is_searched_plain():

@@ -79,8 +79,15 @@ def saving_once_a_step():
 
 
 def test_a_captured_run_equals_an_uncaptured_one(train, graphs):
-    assert_same_run(train(model=DROPOUT), train(model=DROPOUT, out="eager", capture=False))
-    assert graphs.recorded == 2
+    captured, recorded = train(model=DROPOUT), graphs.recorded
+    assert_same_run(captured, train(model=DROPOUT, out="eager", capture=False))
+    assert graphs.recorded == recorded
+
+
+def test_validation_keeps_its_graphs_from_epoch_to_epoch(train, graphs):
+    train(epochs=4, validations=2, precision="fp32")
+    # Two batch sizes of the step, and FGSM, PGD-5 and PGD-10.
+    assert graphs.recorded == 2 + 3
 
 
 def started(*options):
