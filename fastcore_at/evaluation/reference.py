@@ -67,10 +67,7 @@ def attack(
     classes: int,
     stages: Sequence[str] = STAGES,
 ) -> Tensor:
-    """The standard suite, or some of its stages, on one batch. An image that it fails on is unchanged.
-
-    It reseeds PyTorch's global generators.
-    """
+    """The standard suite, or some of its stages, on one batch. An image that it fails on is unchanged."""
     check_supported(x.shape[1:], threat, classes)
     package = _package()
     official = package.__name__ == OFFICIAL
@@ -104,13 +101,13 @@ def attack(
 
 @contextlib.contextmanager
 def _contained(model: nn.Module) -> Iterator[None]:
-    """The reference fills the weights' gradients, prints, and switches off a debugger's trace function."""
+    """The reference fills the weights' gradients, prints, reseeds every device and stops a debugger."""
     trainable = [parameter for parameter in model.parameters() if parameter.requires_grad]
     trace = sys.gettrace()
     try:
         for parameter in trainable:
             parameter.requires_grad_(False)
-        with contextlib.redirect_stdout(sys.stderr):
+        with contextlib.redirect_stdout(sys.stderr), torch.random.fork_rng(range(torch.cuda.device_count())):
             yield
     finally:
         sys.settrace(trace)

@@ -30,8 +30,13 @@ class Normalized(nn.Module):
 def evaluating(model: nn.Module) -> Iterator[None]:
     """Eval mode for the block. Each layer then gets its own mode back, so frozen ones stay frozen."""
     modes = [(module, module.training) for module in model.modules()]
-    model.eval()
     try:
+        try:
+            model.eval()
+        except NotImplementedError:
+            # torch.export's modules have their mode built in, and stop eval() before it reaches the rest.
+            for module, _ in modes:
+                module.training = False
         yield
     finally:
         for module, training in modes:

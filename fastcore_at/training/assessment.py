@@ -53,6 +53,8 @@ def assess(
     place = _place(subject, out, {**settings, "attacks": sorted(names), "reference": citation})
     if keep := save_examples is not None:
         results.make_writable(save_examples.parent)
+    if place and place.progress(keep).exists():
+        logger.warning("Resuming from %s.", place.progress(keep))
     result = evaluate(
         subject.model,
         *as_tensors(subject.images),
