@@ -136,10 +136,19 @@ def _on_triton(point: Tensor, gradient: Tensor, height: Tensor, l2: bool) -> Ten
     return out
 
 
+def _exercised(
+    point: Tensor, gradient: Tensor, height: Tensor, l2: bool
+) -> tuple[Tensor, Tensor, Tensor, bool]:
+    """Planes that take several sweeps. One at the very edge of reach would magnify any rounding."""
+    shares = torch.linspace(-0.1, 0.1, len(point), device=point.device)
+    return point, gradient, _rows(gradient).float().nan_to_num(0, 0, 0).abs().sum(1) * shares, l2
+
+
 _operator = Operator(
     "plane_step",
     reference=_reference,
     triton=_on_triton,
     fake=lambda point, *_: torch.empty_like(point),
     accepts=lambda point, gradient, *_: point.numel() > 0 and laid_out_alike(point, gradient),
+    exercised=_exercised,
 )

@@ -15,9 +15,9 @@ from fastcore_at.evaluation.oracles import Narrow
 from fastcore_at.kernels.proof import cudnn_switch
 
 IDLE = -1
-# Iterations that must be left for a smaller pool to repay its start: fused kernels take seconds to prove.
-_WORTH_TUNING, _WORTH_CAPTURING = 1000, 50
-_SHRINKING, _FEWEST_SLOTS = 4, 8
+# What a pool of a new size costs, in iterations of the full one. Fused kernels take seconds to prove.
+_TUNING, _CAPTURING = 1000, 30
+_FEWEST_SLOTS = 8
 # What a look of the host's costs, in iterations.
 _LOOK = 0.5
 
@@ -53,11 +53,13 @@ class Searcher:
         """How many slots should hold `count` runs. `present` is how many do now, or 0."""
         if not self._fixed_sizes:
             return max(count, SMALLEST_BATCH)
-        worth = iterations_left >= (_WORTH_TUNING if self._tuned else _WORTH_CAPTURING)
-        size = chosen = present or self.capacity
-        smallest = max(count, _FEWEST_SLOTS, self.capacity // _SHRINKING if self._tuned else 0)
-        while (size := size // _SHRINKING) >= smallest:
-            chosen = size if worth or (attack, size) in self._slots else chosen
+        size = present or self.capacity
+        price = self.capacity * (_TUNING if self._tuned else _CAPTURING)
+        chosen, smaller = size, size // 2
+        while smaller >= max(count, _FEWEST_SLOTS):
+            if (attack, smaller) in self._slots or (size - smaller) * iterations_left >= price:
+                chosen = smaller
+            smaller //= 2
         return chosen
 
     def slots(self, attack: Attack[Any], size: int, like: Slots) -> Slots:

@@ -1,20 +1,30 @@
 """Slots, graphs and the search in 16 bits change how fast a verdict comes, never what it is."""
 
 import copy
+from contextlib import nullcontext
 
 import pytest
 import torch
 from torch import nn
 
 import fastcore_at as fat
+from fastcore_at.attacks import Threat
+from fastcore_at.attacks.apgd import APGD
+from fastcore_at.attacks.square import Square
+from fastcore_at.engine.capture import CudaGraphs
 from fastcore_at.engine.fusion import forced
+from fastcore_at.engine.network import ModelNetwork
 from fastcore_at.evaluation import oracles, pool
 from fastcore_at.evaluation.evaluator import Evaluator
 from fastcore_at.evaluation.judge import Judge
 from fastcore_at.evaluation.ledger import Ledger
 from fastcore_at.evaluation.protocol import read_protocol
+from fastcore_at.evaluation.suites import plans_for
+from fastcore_at.kernels import launch
+from fastcore_at.kernels.rehearsal import Rehearsal
 from fastcore_at.models.resnet import BasicBlock, ResNet
 from tests.evaluation.support import LinearTask, Wrapped, assert_true_examples, self_labelled
+from tests.support.tape import NoSyncs, tensors_in
 
 ALL = "pgd-10,aa,fab-t,square"
 
@@ -73,7 +83,20 @@ def test_replays_equal_the_uncaptured_attacks(norm, short_square, gpu_rhythm, re
     graphs = request.getfixturevalue("graphs")
     assert_same_findings(task.evaluate(ALL, batch_size=32, keep_examples=True), expected)
     # One for each of five attacks, and a smaller one for the tails of some.
-    assert 5 < graphs.recorded <= 10
+    assert 5 < graphs.recorded <= 12
+
+
+def test_fused_kernels_get_a_new_batch_size_only_for_a_long_tail(graphs):
+    task = LinearTask()
+    judge, threat = Judge(task.model, task.x, task.y), Threat(0.1)
+    searcher = pool.Searcher(oracles.surrogate(judge, torch.float16, True), judge, 1024, True)
+    assert searcher.size_for(APGD(threat), 3, 101, 0) == 1024
+    assert [searcher.size_for(Square(threat), count, 5001, 0) for count in (513, 500, 100)] == [
+        1024,
+        512,
+        128,
+    ]
+    assert searcher.size_for(Square(threat), 3, 900, 1024) == 1024
 
 
 def test_the_fused_search_is_captured_and_its_graphs_follow_the_weights(graphs, gpu_rhythm):
@@ -96,6 +119,36 @@ def test_the_fused_search_is_captured_and_its_graphs_follow_the_weights(graphs, 
         fresh = fat.evaluate(model, x, y, "fgsm", eps=0.004, batch_size=8, keep_examples=True)
     assert_same_findings(results[1], fresh)
     assert not torch.equal(results[0].correct["fgsm"], results[1].correct["fgsm"])
+
+
+@pytest.mark.parametrize("norm", ["linf", "l2"])
+def test_an_iteration_stays_on_the_device_and_takes_few_sweeps(norm):
+    x = torch.empty(32, 3, 32, 32, device="meta", memory_format=torch.channels_last)
+    y, sweeps = torch.empty(32, dtype=torch.int64, device="meta"), []
+    oracle = oracles.Narrow(ModelNetwork(fusable().to("meta").eval(), torch.float16), torch.float16)
+
+    class Counting(Rehearsal):
+        def stock(self, func, args, kwargs):
+            result = func(*args, **kwargs)
+            tensors = tensors_in((args, kwargs, result))
+            assert all(tensor.is_meta for tensor in tensors), func
+            if not func.is_view and "empty" not in str(func) and any(t.numel() >= x.numel() for t in tensors):
+                sweeps.append(func)
+            return result
+
+    for plan in plans_for("aa", read_protocol({"norm": norm}, 3072), 4):
+        slots = plan.attack.begin(x, y, y)
+        # The first iteration brings its tables over.
+        for mode in (Rehearsal, Counting):
+            sweeps.clear()
+            with (
+                NoSyncs() if mode is Counting else nullcontext(),
+                launch.recording() as launches,
+                mode(),
+                oracle.stretch(),
+            ):
+                plan.attack.advance(slots, oracle)
+        assert launches and 0 < len(sweeps) <= (24 if (plan.name, norm) == ("square", "l2") else 16)
 
 
 def test_a_model_that_cannot_be_traced_or_captured_is_still_attacked(graphs, lenient, caplog):
@@ -165,10 +218,8 @@ def test_fp16_does_not_flatter_a_model_outside_its_range(scale):
 @pytest.mark.parametrize("norm, eps", [("linf", 0.003), ("l2", 0.04)])
 def test_on_a_gpu_replays_equal_the_uncaptured_attacks(norm, eps, short_square, monkeypatch):
     x, y = self_labelled(model := fusable(), 48, device="cuda")
-    recorded, record = [], fat.engine.capture.CudaGraphs.record
-    monkeypatch.setattr(
-        "fastcore_at.engine.capture.CudaGraphs.record", lambda *args: recorded.append(0) or record(*args)
-    )
+    recorded, record = [], CudaGraphs.record
+    monkeypatch.setattr(CudaGraphs, "record", lambda *args: recorded.append(0) or record(*args))
     options = {"eps": eps, "norm": norm, "batch_size": 64, "keep_examples": True}
     captured = fat.evaluate(model, x, y, ALL, **options)
     assert captured.protocol.precision == "fp16" and len(recorded) >= 5

@@ -36,8 +36,6 @@ def test_the_move_is_the_shortest_onto_the_plane(norm):
 def test_the_kernel_lands_on_the_plane_and_passes_over_what_is_not_finite(norm, device):
     point, gradient, height = hard_case(torch.float32, device)
     expected = by_bisection(point.double(), gradient.double(), height.double(), norm)
-    # The first call's values prove the kernel, so they are not the ill-conditioned ones.
-    plane_step(point, gradient, height / 100, norm)
     move = plane_step(point, gradient.masked_fill(gradient == 0, torch.nan), height, norm)
     torch.testing.assert_close(
         *((each * gradient).sum(1).float() for each in (move, expected)), rtol=1e-4, atol=0
