@@ -156,8 +156,3 @@ class Review:
     """Remember the model and the optimiser as they are."""
     revert: Callable[[], None]
     """Go back to what was last kept."""
-
-
-def per_sample(values: Tensor, images: Tensor) -> Tensor:
-    """One value for each sample, shaped to broadcast over its image."""
-    return values.view(-1, *[1] * (images.ndim - 1))

@@ -8,7 +8,8 @@ from torch import Tensor
 from fastcore_at.attacks.multistep import away_from, climb
 from fastcore_at.attacks.sorted import Plan, sorted_climb
 from fastcore_at.errors import InputError
-from fastcore_at.methods.batch import Batch, Review, per_sample
+from fastcore_at.kernels.layout import per_sample
+from fastcore_at.methods.batch import Batch, Review
 from fastcore_at.methods.multistep import OWN_STEPS, Examples, MultiStep
 from fastcore_at.methods.network import Network
 from fastcore_at.methods.state import State, Task

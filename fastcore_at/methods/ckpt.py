@@ -4,8 +4,9 @@ import dataclasses
 
 import torch
 
+from fastcore_at.kernels.layout import per_sample
 from fastcore_at.methods.attacked import Attack
-from fastcore_at.methods.batch import Batch, per_sample
+from fastcore_at.methods.batch import Batch
 from fastcore_at.methods.network import Network
 from fastcore_at.methods.random_starts import FgsmRs
 from fastcore_at.methods.sources import CYCLIC_30

@@ -5,7 +5,8 @@ from torch import Tensor
 
 from fastcore_at.attacks import Start
 from fastcore_at.attacks.multistep import Move
-from fastcore_at.methods.batch import Batch, per_sample
+from fastcore_at.kernels.layout import per_sample
+from fastcore_at.methods.batch import Batch
 from fastcore_at.methods.multistep import MultiStep
 from fastcore_at.options import NonNegative, Share, Whole
 

@@ -3,9 +3,10 @@
 import torch
 from torch import Tensor
 
+from fastcore_at.kernels.layout import per_sample
 from fastcore_at.methods.attacked import Attack, Attacked
 from fastcore_at.methods.base import Outcome
-from fastcore_at.methods.batch import Batch, per_sample
+from fastcore_at.methods.batch import Batch
 from fastcore_at.methods.network import Network
 from fastcore_at.methods.sources import CYCLIC_30
 from fastcore_at.methods.state import State, Task

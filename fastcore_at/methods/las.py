@@ -11,8 +11,9 @@ from fastcore_at.attacks.multistep import Mode, away_from, climb, toward_runner_
 from fastcore_at.attacks.sorted import Plan, sorted_climb
 from fastcore_at.errors import InputError
 from fastcore_at.kernels import project
+from fastcore_at.kernels.layout import per_sample
 from fastcore_at.methods.base import Outcome, Settings
-from fastcore_at.methods.batch import Batch, Clock, Review, per_sample
+from fastcore_at.methods.batch import Batch, Clock, Review
 from fastcore_at.methods.learners import SgdLearner
 from fastcore_at.methods.multistep import OWN_STEPS, Examples, MultiStep
 from fastcore_at.methods.network import Network

@@ -6,9 +6,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from fastcore_at.kernels.layout import per_sample
 from fastcore_at.methods.attacked import Attack, Attacked
 from fastcore_at.methods.base import Outcome
-from fastcore_at.methods.batch import Batch, Clock, per_sample
+from fastcore_at.methods.batch import Batch, Clock
 from fastcore_at.methods.network import Network
 from fastcore_at.methods.sources import OWN_START
 from fastcore_at.methods.state import State, Task, leading_rows, read_images, write_images

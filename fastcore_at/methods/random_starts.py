@@ -5,8 +5,8 @@ import math
 import torch
 from torch import Tensor
 
+from fastcore_at.kernels.layout import per_sample
 from fastcore_at.methods.attacked import Attacked
-from fastcore_at.methods.batch import per_sample
 from fastcore_at.methods.sources import CYCLIC_30, LAS_SMOOTHING, LAW_PAPER, STANDARDIZED, FastAtProtocol
 from fastcore_at.options import Share
 

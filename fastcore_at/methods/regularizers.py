@@ -9,9 +9,9 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from fastcore_at.kernels import lipschitz_ratio
+from fastcore_at.kernels.layout import per_sample
 from fastcore_at.kernels.lipschitz import Form
 from fastcore_at.kernels.proof import full_precision
-from fastcore_at.methods.batch import per_sample
 from fastcore_at.methods.network import Output
 
 Name = Literal["none", "lipschitz", "lipschitz-paper", "guided", "nuclear", "logit-mse", "jensen-shannon"]

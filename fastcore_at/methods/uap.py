@@ -5,8 +5,9 @@ from torch import Tensor, nn
 
 from fastcore_at.errors import InputError
 from fastcore_at.kernels import project
+from fastcore_at.kernels.layout import per_sample
 from fastcore_at.methods.attacked import Attack
-from fastcore_at.methods.batch import Batch, per_sample
+from fastcore_at.methods.batch import Batch
 from fastcore_at.methods.network import Network
 from fastcore_at.methods.pgi import batch_normalized
 from fastcore_at.methods.sources import OWN_START, FastAtProtocol
