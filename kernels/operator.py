@@ -90,8 +90,15 @@ class Operator(Generic[P, R]):
                 body = self.triton
             return body(*args)
 
+    def _key(self, args: Sequence[Any]) -> Hashable:
+        """Calls with the same key share one proof."""
+        return tuple(describe(args[place]) for place in self._keyed)
+
+    def _check(self, args: Sequence[Any]) -> None:
+        self.prove(self.triton, self._exercised(*args))
+
     def _is_trusted(self, device: torch.device, args: tuple[Any, ...]) -> bool:
-        key = tuple(describe(args[place]) for place in self._keyed)
+        key = self._key(args)
         if key not in self._trusted:
             # The proof reads results back, which a capture forbids.
             if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
@@ -104,7 +111,7 @@ class Operator(Generic[P, R]):
 
     def _passes_proof(self, args: tuple[Any, ...]) -> bool:
         try:
-            self.prove(self.triton, self._exercised(*args))
+            self._check(args)
         except torch.OutOfMemoryError:
             raise
         except Exception as error:

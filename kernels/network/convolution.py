@@ -31,8 +31,7 @@ from fastcore_at.kernels.network.tiles import (
     widened,
 )
 from fastcore_at.kernels.network.tiling import Product, Tiling
-from fastcore_at.kernels.network.tuner import LIBRARY, Candidates, tuned
-from fastcore_at.kernels.operator import Operator
+from fastcore_at.kernels.network.tuner import LIBRARY, Candidates, Tuned
 
 Pair = tuple[Tensor, Tensor]
 
@@ -113,7 +112,7 @@ def _by_library(*args: Any) -> Pair:
     return launch_normalize(values, None, residual, None, activation, keep_gate, dtype, bias=bias)
 
 
-convolve: Operator[..., Pair] = tuned(
+convolve: Tuned[Pair] = Tuned(
     "convolve",
     lambda *args: _candidates(_forward_product(args, 1), args[3], _by_triton, _by_library),
     reference=_reference,
@@ -165,7 +164,7 @@ def _measuring_by_library(*args: Any) -> Pair:
     return out, measure.triton(out, *args[7:])
 
 
-convolve_and_measure: Operator[..., Pair] = tuned(
+convolve_and_measure: Tuned[Pair] = Tuned(
     "convolve_and_measure",
     lambda *args: _candidates(
         _forward_product(args, args[7]), args[3], _measuring_by_triton, _measuring_by_library
@@ -241,7 +240,7 @@ def _backward_by_library(*args: Any) -> Pair:
     return finish_gradient.triton(values, *args[4:])
 
 
-convolve_backward: Operator[..., Pair] = tuned(
+convolve_backward: Tuned[Pair] = Tuned(
     "convolve_backward",
     lambda *args: _candidates(_backward_product(*args), args[3], _backward_by_triton, _backward_by_library),
     reference=_backward_reference,

@@ -1,4 +1,4 @@
-"""Chooses among an operator's bodies for each shape: verify, time, and remember the winner on disk."""
+"""Chooses among an operator's bodies for each shape: time, verify, and remember the winner on disk."""
 
 import contextlib
 import functools
@@ -8,7 +8,7 @@ import os
 import tempfile
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 import triton
@@ -18,12 +18,13 @@ from fastcore_at.kernels.fallback import FastPathError, abandon, logger
 from fastcore_at.kernels.operator import Operator, describe
 from fastcore_at.kernels.proof import with_copies
 
+R = TypeVar("R")
 Candidates = dict[str, Callable[..., Any]]
 """By name, the likeliest first."""
 
 LIBRARY = "cudnn"
 _CALLS, _ROUNDS = 8, 3
-_HEAD_START_CYCLES = 8_000_000
+_HEAD_START_CYCLES = 4_000_000
 
 _preferred: list[str] = []
 
@@ -90,6 +91,7 @@ def gpu_milliseconds(call: Callable[[], Any], device: torch.device) -> float:
     """The GPU's time for one call, without Python's, as inside a graph."""
     best = math.inf
     with torch.cuda.device(device):
+        call()
         torch.cuda.synchronize()
         for _ in range(_ROUNDS):
             start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
@@ -114,15 +116,16 @@ def choose(
     device = args[0].device
     entry = _entry(operator.name, device, args)
     failures: dict[str, Exception] = {}
+    times: dict[str, float] = {}
 
-    def works(name: str) -> bool:
+    def survives(trial: Callable[[str], None], name: str) -> bool:
         form = f"the {name} form of {operator.name}"
         # A race shows only now and then, so a tiling that has erred on one shape is trusted with no other.
         if name != LIBRARY and isinstance(rejected.get(form), FastPathError):
             failures[name] = rejected[form]
             return False
         try:
-            operator.prove(candidates[name], args)
+            trial(name)
         except triton.OutOfResources:
             return False  # The tile is too large for this GPU's shared memory.
         except torch.OutOfMemoryError:
@@ -135,39 +138,47 @@ def choose(
             return False
         return True
 
-    if (remembered := _read(entry)) in candidates and works(remembered):
+    def prove(name: str) -> None:
+        operator.prove(candidates[name], args)
+
+    def time(name: str) -> None:
+        times[name] = timer(functools.partial(candidates[name], *with_copies(args, operator.mutated)), device)
+
+    if (remembered := _read(entry)) in candidates and survives(prove, remembered):
         return remembered
-    times = {
-        name: timer(functools.partial(body, *with_copies(args, operator.mutated)), device)
-        for name, body in candidates.items()
-        if works(name)
-    }
-    if not times:
+    # A proof costs far more than a timing, so the losers get none.
+    ranking = sorted((name for name in candidates if survives(time, name)), key=times.__getitem__)
+    if (winner := next((name for name in ranking if survives(prove, name)), None)) is None:
         raise RuntimeError("none of its forms works here") from next(iter(failures.values()), None)
     # While one tiling is left the fast path stands, in strict mode too.
-    if failures and times.keys() == {LIBRARY}:
+    if failures and times.keys() - failures.keys() == {LIBRARY}:
         abandon(f"Triton for {operator.name} on {tuple(args[0].shape)}", next(iter(failures.values())))
-    winner = min(times, key=times.__getitem__)
     _write(entry, winner)
     return winner
 
 
-def tuned(name: str, candidates_for: Callable[..., Candidates], **definition: Any) -> Operator[..., Any]:
+class Tuned(Operator[..., R]):
     """An operator whose fast body is the best of `candidates_for(*args)`."""
-    chosen: dict[Hashable, str] = {}
 
-    def best(*args: Any) -> Any:
-        candidates = candidates_for(*args)
-        choice = next(iter(candidates))
-        if kind := _preference():
-            choice = next((name for name in candidates if name.startswith(kind)), choice)
-        elif args[0].is_cuda and len(candidates) > 1:
-            # The operator's first call with these shapes is its proof, which never runs inside a capture.
-            key = tuple(map(describe, args))
-            if key not in chosen:
-                chosen[key] = choose(operator, candidates, args)
-            choice = chosen[key]
+    def __init__(self, name: str, candidates_for: Callable[..., Candidates], **definition: Any) -> None:
+        super().__init__(name, triton=self._best, **definition)
+        self._candidates_for = candidates_for
+        self._chosen: dict[Hashable, str] = {}
+
+    def _best(self, *args: Any) -> R:
+        candidates, kind = self._candidates_for(*args), _preference()
+        choice = next((name for name in candidates if name.startswith(kind)), next(iter(candidates)))
+        if not kind:
+            choice = self._chosen.get(self._key(args), choice)
         return candidates[choice](*args)
 
-    operator: Operator[..., Any] = Operator(name, triton=best, **definition)
-    return operator
+    def _key(self, args: Sequence[Any]) -> Hashable:
+        return _preference(), super()._key(args)
+
+    def _check(self, args: Sequence[Any]) -> None:
+        exercised = self._exercised(*args)
+        candidates = self._candidates_for(*args)
+        if args[0].is_cuda and len(candidates) > 1 and not _preference():
+            self._chosen[self._key(args)] = choose(self, candidates, exercised)
+        else:
+            self.prove(self.triton, exercised)

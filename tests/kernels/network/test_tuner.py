@@ -64,12 +64,12 @@ def test_the_fastest_wins_and_the_arguments_stay_as_they_were():
     assert args[6] == 0 and args[4].eq(1).all()
 
 
-def test_a_wrong_candidate_is_never_timed_nor_trusted_again(caplog):
+def test_a_wrong_candidate_never_wins_and_is_not_tried_again(caplog):
     race = Race(wrong=1, right=2)
     assert race.winner() == "right"
     race.wrong = ""
     assert race.winner(arguments(16)) == "right"
-    assert race.timed == ["right", "right"] and not fallback.abandoned
+    assert race.timed == ["wrong", "right", "right"] and not fallback.abandoned
     assert caplog.text.count("rejected the wrong form of measure") == 1
 
 
