@@ -14,8 +14,8 @@ from fastcore_at.evaluation.folding import FoldedModel, fold
 from fastcore_at.evaluation.judge import Judge
 
 _CIFAR_VALUES = 3 * 32 * 32
-# At that size: what fits the CPU's cache, and what fills a GPU.
-_CPU_SLOTS, _GPU_SLOTS = 128, 1024
+# At that size: what a CPU takes without faulting in fresh pages at each pass, and what fills a GPU.
+_CPU_SLOTS, _GPU_SLOTS = 48, 1024
 _FEWEST_GPU_SLOTS = 64
 
 
@@ -114,7 +114,7 @@ def default_slots(judge: Judge, sample_bytes: int) -> int:
     """`sample_bytes` is the memory that a slot's passes need."""
     values = judge.x[0].numel()
     if judge.device.type != "cuda":
-        return min(max(_CPU_SLOTS * _CIFAR_VALUES // values, 32), 512)
+        return min(max(_CPU_SLOTS * _CIFAR_VALUES // values, 16), 512)
     # Networks for larger images stride sooner, so their work grows more slowly than the pixels.
     filling = _GPU_SLOTS * min(_CIFAR_VALUES / values, 1) ** 0.5
     free = torch.cuda.mem_get_info(judge.device)[0]
