@@ -51,6 +51,11 @@ def as_levels(images: np.ndarray) -> np.ndarray | None:
     return levels.astype(np.uint8) if np.abs(grid - floats).max() <= ROUNDING else None
 
 
+def rounded_to_levels(images: np.ndarray) -> np.ndarray:
+    """The nearest uint8 images."""
+    return images if images.dtype == np.uint8 else np.rint(as_floats(images) * 255).astype(np.uint8)
+
+
 def as_floats(images: np.ndarray) -> np.ndarray:
     """The images as float32 in [0, 1]. Their type alone decides which value is white."""
     if images.dtype.kind not in "biuf":

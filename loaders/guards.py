@@ -7,6 +7,8 @@ from contextlib import contextmanager
 from fastcore_at.errors import InputError
 
 GIB = 1 << 30
+# Fixed, not a share of memory, so that a set has the same fingerprint on every machine.
+SMALL_SET = 4 * GIB
 
 
 class NamedInputError(InputError):
@@ -24,6 +26,22 @@ def naming(name: object) -> Iterator[None]:
         raise NamedInputError(f"{name}: {error}") from error
     except OSError as error:
         raise NamedInputError(f"{name}: {error.strerror or error}") from error
+
+
+@contextmanager
+def damaged_unless(expected: str) -> Iterator[None]:
+    """For other people's parsers, which raise almost anything on a damaged file."""
+    try:
+        yield
+    except (InputError, FileNotFoundError, PermissionError):
+        raise
+    except Exception as error:
+        raise InputError(f"it is damaged, or is not {expected} ({error})") from error
+
+
+def is_small(size: int) -> bool:
+    """Whether a set of this many decoded bytes is simply read whole."""
+    return size <= SMALL_SET
 
 
 def memory_limit() -> int:

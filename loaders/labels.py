@@ -1,15 +1,22 @@
 """Checking labels for training, and splitting a set by them."""
 
+import unicodedata
+from dataclasses import replace
+from typing import TypeVar, cast
+
 import numpy as np
 
 from fastcore_at.errors import InputError
 from fastcore_at.loaders.imageset import ImageSet
+from fastcore_at.loaders.lazyset import Data, LazySet
+
+Set = TypeVar("Set", bound=ImageSet | LazySet)
 
 # A run of unused class numbers this long is never suspicious, however few classes there are.
 _HARMLESS_GAP = 16
 
 
-def check_labels(data: ImageSet, name: str) -> None:
+def check_labels(data: Data, name: str) -> None:
     """Refuse training labels that hold fewer than two classes, or that are plainly not class numbers."""
     present = np.unique(data.labels)
     if len(present) < 2:
@@ -37,18 +44,42 @@ def stratified_order(labels: np.ndarray, seed: int) -> np.ndarray:
     return shuffled[np.argsort(position, kind="stable")]
 
 
-def hold_out(data: ImageSet, count: int, seed: int) -> tuple[ImageSet, ImageSet]:
-    """Split into (train, held). `held` is in stratified order, and `train` keeps every class."""
-    order = stratified_order(data.labels, seed)
-    rank, class_size = rank_in_class(data.labels[order])
+def hold_out(data: Set, count: int, seed: int) -> tuple[Set, Set]:
+    """Split into (train, held). `held` is in stratified order, and `train` keeps every class.
+
+    Groups are held out whole, so `held` may then be a little larger than `count`.
+    """
+    groups = np.arange(len(data)) if data.groups is None else data.groups
+    _, first, group_of, sizes = np.unique(groups, return_index=True, return_inverse=True, return_counts=True)
+    order = stratified_order(data.labels[first], seed)
+    rank, class_size = rank_in_class(data.labels[first][order])
     spare = order[rank < class_size - 1]
-    if not 0 <= count <= len(spare):
+    if not 0 <= count <= sizes[spare].sum():
         raise InputError(
-            f"cannot hold out {count} of {len(data)} samples: between 0 and {len(spare)} can be spared, "
-            "because every class keeps one for training"
+            f"cannot hold out {count} of {len(data)} samples: between 0 and {sizes[spare].sum()} can be "
+            f"spared, because every class keeps one{'' if data.groups is None else ' group'} for training"
         )
-    held = spare[:count]
-    return data.take(np.delete(np.arange(len(data)), held)), data.take(held)
+    held = spare[sizes[spare].cumsum() - sizes[spare] < count]
+    if data.groups is not None:
+        members = np.flatnonzero(np.isin(group_of, held))
+        held = members[stratified_order(data.labels[members], seed)]
+    return cast(tuple[Set, Set], (data.take(np.delete(np.arange(len(data)), held)), data.take(held)))
+
+
+def folded(name: str) -> str:
+    """A name without the differences that file systems and people add: letter case, and NFC or NFD."""
+    return unicodedata.normalize("NFC", name).casefold()
+
+
+def renumbered(data: Data, class_names: tuple[str, ...]) -> Data:
+    """The set with each class at the number that its name has in `class_names`."""
+    assert data.class_names is not None
+    exact = {name: number for number, name in enumerate(class_names)}
+    loose = {folded(name): number for name, number in exact.items()}
+    numbers = np.array([exact.get(name, loose.get(folded(name), -1)) for name in data.class_names])
+    if (strangers := data.labels[numbers[data.labels] < 0]).size:
+        raise InputError(f"its class {data.class_names[strangers[0]]!r} is not in the training data")
+    return replace(data, labels=numbers[data.labels], class_names=class_names)
 
 
 def rank_in_class(labels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -1,19 +1,49 @@
 """Turn any source into a .beton file and its sidecar."""
 
+from dataclasses import replace
+from itertools import chain
 from pathlib import Path
 
 from fastcore_at.errors import InputError
 from fastcore_at.files import replacing
+from fastcore_at.loaders.beton.encoding import Encoder
 from fastcore_at.loaders.beton.sidecar import write_sidecar
+from fastcore_at.loaders.beton.source import file_fingerprint, open_beton
 from fastcore_at.loaders.beton.writer import write_beton
 from fastcore_at.loaders.guards import naming
-from fastcore_at.loaders.imageset import ImageSet
-from fastcore_at.loaders.sources import BETON_SUFFIXES, Source, has_split, read_source, source_name
+from fastcore_at.loaders.lazyset import Data
+from fastcore_at.loaders.parallel import in_order
+from fastcore_at.loaders.sources import (
+    BETON_SUFFIXES,
+    Source,
+    check_size,
+    has_split,
+    open_source,
+    source_name,
+)
 
 
-def pack(source: Source, out: Path, split: str = "train", *, image_size: int | None = None) -> ImageSet:
-    """Write one split, losslessly, to a file that ffcv can read too. Returns what was written."""
+def pack(
+    source: Source,
+    out: Path | str,
+    split: str = "train",
+    *,
+    image_size: int | None = None,
+    jpeg: bool = False,
+    quality: int | None = None,
+    max_side: int | None = None,
+    workers: int | None = None,
+) -> Data:
+    """Write one split to a file that ffcv can read too, and open that. By default nothing is lost.
+
+    `max_side` shrinks the images whose longer side exceeds it. `quality` implies `jpeg`.
+    """
     out = Path(out).expanduser()
+    check_size("max_side", max_side)
+    if quality is not None and quality not in range(1, 101):
+        raise InputError(f"quality must be from 1 to 100, not {quality!r}")
+    if workers is not None and workers < 1:
+        raise InputError(f"workers must be at least 1, not {workers}")
     if not has_split(source, split):
         raise InputError(f"{source_name(source)}: it has no {split} split")
     with naming(out):
@@ -21,12 +51,17 @@ def pack(source: Source, out: Path, split: str = "train", *, image_size: int | N
             raise InputError("this is the source itself. Pack into another file.")
         if out.suffix.lower() not in BETON_SUFFIXES:
             raise InputError("the name of a packed file must end in .beton")
-        data = read_source(source, split, image_size=image_size)
+        data = open_source(source, split, image_size=image_size)
+        # Only an RGB field can hold images of mixed sizes.
+        stored_sizes = image_size is None and data.shape[0] == 3
+        encoder = Encoder(data, stored_sizes, jpeg or quality is not None, quality, max_side)
         out.parent.mkdir(parents=True, exist_ok=True)
         with replacing(out) as partial:
-            write_beton(partial, data)
-        write_sidecar(out, data)
-    return data
+            payloads = chain.from_iterable(in_order(encoder.encode, data.parts(), workers))
+            write_beton(partial, encoder.field(), payloads, data.labels, encoder.largest())
+            fingerprint = file_fingerprint(partial)
+        write_sidecar(out, fingerprint, data)
+        return replace(open_beton(out, None), skipped=data.skipped)
 
 
 def _is_same_file(source: Source, out: Path) -> bool:

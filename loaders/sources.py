@@ -1,44 +1,52 @@
 """Decide what a source is, and hand it to its reader."""
 
-from collections.abc import Callable
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, TypeAlias
 
 from torch.utils.data import Dataset
 
 from fastcore_at.errors import InputError
-from fastcore_at.loaders import cifar
-from fastcore_at.loaders.beton.source import read_beton
-from fastcore_at.loaders.digits import read_digits
+from fastcore_at.loaders.beton.source import open_beton
+from fastcore_at.loaders.datasets import open_dataset
 from fastcore_at.loaders.guards import naming
 from fastcore_at.loaders.imageset import ImageSet
-from fastcore_at.loaders.in_memory import read_dataset, read_image_set, read_pair
-from fastcore_at.loaders.npz import npz_has_split, read_npz
+from fastcore_at.loaders.in_memory import read_image_set, read_pair
+from fastcore_at.loaders.kinds import KNOWN_SETS
+from fastcore_at.loaders.known.catalogue import find_in_folder, open_named
+from fastcore_at.loaders.known.svhn import read_svhn
+from fastcore_at.loaders.lazyset import Data, LazySet
+from fastcore_at.loaders.npz import npz_reader
+from fastcore_at.loaders.parquet import read_parquet
+from fastcore_at.loaders.readers import Reader, one_split
 
-Source: TypeAlias = str | Path | Dataset | tuple[Any, Any] | ImageSet
+Source: TypeAlias = str | Path | Dataset | tuple[Any, Any] | ImageSet | LazySet
 
 SPLITS = ("train", "test")
 BETON_SUFFIXES = (".beton", ".ffcv")
-_BUILT_IN = {"cifar10": cifar.read_cifar10, "digits": read_digits}
-_CHOICES = f"{', '.join(_BUILT_IN)}, a .beton, an .npz or a {cifar.FOLDER} folder"
+_ARCHIVE_SUFFIXES = (".zip", ".tar", ".tar.gz", ".tgz")
+_CHOICES = (
+    f"{', '.join(KNOWN_SETS)}, the folder of such a set, a folder with a subfolder of images for each class, "
+    "or a .beton, .npz or .parquet file"
+)
 
 
-class _Reader(NamedTuple):
-    read: Callable[[str, int | None], ImageSet]
-    has_split: Callable[[str], bool]
-
-
-def read_source(source: Source, split: str = "train", *, image_size: int | None = None) -> ImageSet:
-    """Read one split into memory. A source that holds one unnamed split returns it for either name.
+def open_source(source: Source, split: str = "train", *, image_size: int | None = None) -> Data:
+    """One split, which may leave its images on disk. A source with one unnamed split gives it for either name.
 
     `image_size` resizes the short side and crops the centre to a square.
     """
     _check_split(split)
-    if image_size is not None and (type(image_size) is not int or image_size < 1):
-        raise InputError(f"image_size must be a whole number of pixels, at least 1, not {image_size!r}")
+    check_size("image_size", image_size)
     with naming(source_name(source)):
-        return _reader_for(source).read(split, image_size)
+        return _reader_for(source).open(split, image_size)
+
+
+def read_source(source: Source, split: str = "train", *, image_size: int | None = None) -> ImageSet:
+    """`open_source`, decoded into memory."""
+    data = open_source(source, split, image_size=image_size)
+    with naming(source_name(source)):
+        return data.load()
 
 
 def has_split(source: Source, split: str) -> bool:
@@ -54,6 +62,18 @@ def source_name(source: Source) -> str:
     return "the (x, y) pair" if _is_pair(source) else f"the {type(source).__name__}"
 
 
+def is_built_in(source: Any) -> bool:
+    """Whether it is a known set's name. A folder of that name here wins, if it holds data."""
+    if not isinstance(source, str | Path) or str(source) not in KNOWN_SETS:
+        return False
+    return not (Path(source).is_dir() and find_in_folder(Path(source)))
+
+
+def check_size(key: str, pixels: int | None) -> None:
+    if pixels is not None and (type(pixels) is not int or pixels < 1):
+        raise InputError(f"{key} must be a whole number of pixels, at least 1, not {pixels!r}")
+
+
 def _check_split(split: str) -> None:
     if split not in SPLITS:
         raise InputError(f"unknown split {split!r}: use {' or '.join(SPLITS)}")
@@ -63,37 +83,38 @@ def _is_pair(source: object) -> bool:
     return isinstance(source, tuple | list) and len(source) == 2
 
 
-def is_built_in(source: Any) -> bool:
-    is_name = isinstance(source, str) or (isinstance(source, Path) and not source.exists())
-    return is_name and str(source) in _BUILT_IN
-
-
-def _reader_for(source: Any) -> _Reader:
+def _reader_for(source: Any) -> Reader:
     if is_built_in(source):
-        return _Reader(_BUILT_IN[str(source)], lambda _: True)
+        return Reader(partial(open_named, str(source)), lambda _: True)
     if isinstance(source, str | Path):
         return _reader_for_path(Path(source).expanduser())
     if isinstance(source, ImageSet):
-        return _one_split(partial(read_image_set, source))
+        return one_split(partial(read_image_set, source))
+    if isinstance(source, LazySet):
+        return one_split(lambda image_size: source.resized(image_size) if image_size else source)
     if isinstance(source, Dataset):
-        return _one_split(partial(read_dataset, source))
+        return one_split(partial(open_dataset, source))
     if _is_pair(source):
-        return _one_split(partial(read_pair, *source))
+        return one_split(partial(read_pair, *source))
     raise InputError("not a data source. Pass a name, a path, a torch Dataset or an (x, y) pair.")
 
 
-def _reader_for_path(path: Path) -> _Reader:
+def _reader_for_path(path: Path) -> Reader:
+    name = path.name.lower()
     if not path.exists():
         raise InputError(f"no such file or data set. A source is {_CHOICES}.")
-    if folder := cifar.find_batches(path):
-        return _Reader(partial(cifar.read_batches, folder), partial(cifar.batches_have_split, folder))
-    if path.is_file() and path.suffix.lower() == ".npz":
-        return _Reader(partial(read_npz, path), partial(npz_has_split, path))
+    if path.is_dir():
+        if reader := find_in_folder(path):
+            return reader
+    elif name.endswith(".npz"):
+        return npz_reader(path)
     # NAME.beton.gz goes to the reader too, which says what to do with it.
-    if path.is_file() and path.name.lower().removesuffix(".gz").endswith(BETON_SUFFIXES):
-        return _one_split(partial(read_beton, path))
+    elif name.removesuffix(".gz").endswith(BETON_SUFFIXES):
+        return one_split(partial(open_beton, path))
+    elif name.endswith(".parquet"):
+        return one_split(partial(read_parquet, [path]))
+    elif name.endswith("_32x32.mat"):
+        return one_split(partial(read_svhn, path))
+    elif name.endswith(_ARCHIVE_SUFFIXES):
+        raise InputError("it is an archive. Unpack it, and name the folder.")
     raise InputError(f"not a kind of data that can be read. A source is {_CHOICES}.")
-
-
-def _one_split(read: Callable[[int | None], ImageSet]) -> _Reader:
-    return _Reader(lambda _, image_size: read(image_size), lambda split: split == "train")

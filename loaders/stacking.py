@@ -36,8 +36,7 @@ def stack_blocks(
     The first value off the 8-bit grid starts `blocks` again, in float32, so that the result does not depend
     on where the blocks were cut.
     """
-    if count == 0:
-        raise InputError("it is empty: there are no images")
+    check_not_empty(count)
     stacked = _stack(blocks(), count, image_size, as_levels)
     if stacked is None:
         stacked = _stack(blocks(), count, image_size, as_floats)
@@ -65,8 +64,8 @@ def _stack(
         if filled == 0:
             check_fits_in_memory(count * math.prod(shape) * pixels.itemsize)
             stacked = np.empty((count, *shape), pixels.dtype)
-        _check_same_shape(shape, stacked.shape[1:], filled)
-        stacked[filled : filled + len(pixels)] = pixels if image_size is None else _fit(pixels, image_size)
+        check_same_shape(shape, stacked.shape[1:], filled)
+        stacked[filled : filled + len(pixels)] = pixels if image_size is None else fit(pixels, image_size)
         filled += len(pixels)
     if peaks_of_16_bit and max(peaks_of_16_bit) <= 255:
         raise InputError(
@@ -76,7 +75,12 @@ def _stack(
     return stacked
 
 
-def _check_same_shape(shape: tuple[int, ...], first: tuple[int, ...], index: int) -> None:
+def check_not_empty(count: int) -> None:
+    if count == 0:
+        raise InputError("it is empty: there are no images")
+
+
+def check_same_shape(shape: tuple[int, ...], first: tuple[int, ...], index: int) -> None:
     if shape[2] != first[2]:
         raise InputError(
             f"image 0 has {first[2]} channels but image {index} has {shape[2]}. "
@@ -89,15 +93,21 @@ def _check_same_shape(shape: tuple[int, ...], first: tuple[int, ...], index: int
         )
 
 
-def _fit(pixels: np.ndarray, size: int) -> np.ndarray:
-    """The central square at `size` pixels a side. Cropping first keeps a long, thin image cheap."""
-    _, height, width, _ = pixels.shape
-    side = min(height, width)
-    top, left = (height - side) // 2, (width - side) // 2
+def centre_box(height: int, width: int, share: float = 1.0) -> tuple[int, int, int]:
+    """The top, left and side of the central square, whose side is `share` of the short side."""
+    side = max(1, round(min(height, width) * share))
+    return (height - side) // 2, (width - side) // 2, side
+
+
+def fit(pixels: np.ndarray, size: int, share: float = 1.0) -> np.ndarray:
+    """The central squares of a block, at `size` pixels. Cropping first keeps a long, thin image cheap."""
+    top, left, side = centre_box(pixels.shape[1], pixels.shape[2], share)
     square = pixels[:, top : top + side, left : left + side]
-    if side == size:
-        return square
-    planes = torch.from_numpy(square.astype(np.float32, order="C")).permute(0, 3, 1, 2)
-    resized = functional.interpolate(planes, (size, size), mode="bilinear", antialias=True)
-    resized = resized.round() if pixels.dtype == np.uint8 else resized.clamp(0, 1)
+    return square if side == size else resize(square, size, size)
+
+
+def resize(pixels: np.ndarray, height: int, width: int) -> np.ndarray:
+    planes = torch.from_numpy(pixels.astype(np.float32, order="C")).permute(0, 3, 1, 2)
+    resized = functional.interpolate(planes, (height, width), mode="bilinear", antialias=True)
+    resized = resized.round().byte() if pixels.dtype == np.uint8 else resized.clamp(0, 1)
     return resized.permute(0, 2, 3, 1).numpy()

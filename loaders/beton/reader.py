@@ -13,10 +13,10 @@ from PIL.JpegImagePlugin import JpegImageFile
 from fastcore_at.errors import InputError
 from fastcore_at.loaders.beton import layout
 from fastcore_at.loaders.beton.layout import Field, FieldType
+from fastcore_at.loaders.decoding import MAX_PIXELS
 from fastcore_at.loaders.guards import naming
 
 MAX_FIELDS = 1024
-MAX_JPEG_PIXELS = 1 << 26
 _GZIP_MAGIC = b"\x1f\x8b"
 
 
@@ -56,7 +56,7 @@ class BetonFile:
         field, slot = self.fields[name], self._records[name][index]
         if field.is_number:
             return slot.item()
-        payload = self._bytes[slot["pointer"] :][: self._lengths[name][index]]
+        payload = self.payload(name, index)
         if field.is_array:
             return payload.copy().view(field.dtype).reshape(field.shape)
         if field.type is FieldType.BYTES:
@@ -68,6 +68,14 @@ class BetonFile:
             if slot["mode"] == layout.JPEG_MODE:
                 return _decode_jpeg(payload, height, width)
             return payload.copy().reshape(height, width, 3)
+
+    def payload(self, name: str, index: int) -> np.ndarray:
+        """A read-only view of the stored bytes of a value that is not a number."""
+        return self._bytes[self._records[name]["pointer"][index] :][: self._lengths[name][index]]
+
+    def slots(self, name: str) -> np.ndarray:
+        """A field's part of every record. For images: mode, width, height and pointer."""
+        return self._records[name]
 
     def read_many(self, name: str, indices: np.ndarray | slice = slice(None)) -> np.ndarray:
         """Numbers, arrays or images of one size, stacked. Only JPEG images are read one by one."""
@@ -154,9 +162,7 @@ def _payload_lengths(field: Field, slots: np.ndarray, table: np.ndarray) -> np.n
         pixels = slots["height"].astype(np.int64) * slots["width"]
         is_jpeg, is_raw = slots["mode"] == layout.JPEG_MODE, slots["mode"] == layout.RAW_MODE
         _refuse_any(~(is_jpeg | is_raw), field, "is damaged: it is neither raw nor JPEG")
-        _refuse_any(
-            is_jpeg & (pixels > MAX_JPEG_PIXELS), field, f"is a JPEG of over {MAX_JPEG_PIXELS:,} pixels"
-        )
+        _refuse_any(is_jpeg & (pixels > MAX_PIXELS), field, f"is a JPEG of over {MAX_PIXELS:,} pixels")
         fits = (pixels > 0) & (is_jpeg | (lengths == 3 * pixels))
     else:
         is_empty = slots["length"] == 0

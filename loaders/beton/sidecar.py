@@ -4,29 +4,37 @@ import json
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
+
 from fastcore_at.errors import InputError
 from fastcore_at.files import write_text
 from fastcore_at.loaders.guards import naming
-from fastcore_at.loaders.imageset import ImageSet
+from fastcore_at.loaders.imageset import Labelled
 from fastcore_at.loaders.kinds import KNOWN_SETS
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 
 class Sidecar(NamedTuple):
+    format_version: int
     fingerprint: str
     class_names: tuple[str, ...] | None
     kind: str | None
+    groups: np.ndarray | None
 
 
 def sidecar_path(beton: Path) -> Path:
     return beton.with_name(f"{beton.name}.json")
 
 
-def write_sidecar(beton: Path, data: ImageSet) -> None:
-    sidecar = Sidecar(data.fingerprint(), data.class_names, data.kind)
-    content = {"format_version": FORMAT_VERSION, **sidecar._asdict()}
-    write_text(sidecar_path(beton), json.dumps(content, indent=2, ensure_ascii=False) + "\n")
+def write_sidecar(beton: Path, fingerprint: str, data: Labelled) -> None:
+    content = Sidecar(FORMAT_VERSION, fingerprint, data.class_names, data.kind, data.groups)._asdict()
+    # One key a line, because the lists can be long.
+    lines = (
+        f'  "{key}": {json.dumps(value, ensure_ascii=False, default=np.ndarray.tolist)}'
+        for key, value in content.items()
+    )
+    write_text(sidecar_path(beton), "{\n" + ",\n".join(lines) + "\n}\n")
 
 
 def read_sidecar(beton: Path) -> Sidecar | None:
@@ -38,13 +46,21 @@ def read_sidecar(beton: Path) -> Sidecar | None:
             content = json.loads(path.read_bytes())
         except (ValueError, RecursionError) as error:
             raise InputError(f"it is not valid JSON ({error}). Delete it, or pack again.") from error
-        if not isinstance(content, dict) or content.get("format_version") != FORMAT_VERSION:
+        if not isinstance(content, dict) or content.get("format_version") not in (1, FORMAT_VERSION):
             raise InputError(
-                f"it is not a sidecar of format version {FORMAT_VERSION}. Delete it, or pack again."
+                f"it is not a sidecar of format version 1 or {FORMAT_VERSION}. Delete it, or pack again."
             )
-        names, kind = content.get("class_names"), content.get("kind")
+        names, kind, groups = (content.get(key) for key in ("class_names", "kind", "groups"))
         if names is not None and not (isinstance(names, list) and all(isinstance(n, str) for n in names)):
             raise InputError("class_names must be a list of strings, or null")
         if kind not in (None, *KNOWN_SETS):
             raise InputError(f"kind must be null or one of {', '.join(KNOWN_SETS)}, not {kind!r}")
-        return Sidecar(str(content.get("fingerprint")), None if names is None else tuple(names), kind)
+        if groups is not None and not (isinstance(groups, list) and all(type(n) is int for n in groups)):
+            raise InputError("groups must be a list of whole numbers, or null")
+        return Sidecar(
+            content["format_version"],
+            str(content.get("fingerprint")),
+            None if names is None else tuple(names),
+            kind,
+            None if groups is None else np.array(groups),
+        )

@@ -1,56 +1,71 @@
 """A .beton file as a labelled set of images."""
 
+import hashlib
 import math
 import warnings
 from collections.abc import Iterator
-from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 
 from fastcore_at.errors import InputError
-from fastcore_at.loaders.arrays import as_labels, channels_last
+from fastcore_at.loaders.arrays import as_labels
 from fastcore_at.loaders.beton.layout import Field, FieldType
 from fastcore_at.loaders.beton.reader import BetonFile
-from fastcore_at.loaders.beton.sidecar import read_sidecar, sidecar_path
+from fastcore_at.loaders.beton.sidecar import Sidecar, read_sidecar, sidecar_path
+from fastcore_at.loaders.beton.store import BetonStore
 from fastcore_at.loaders.imageset import ImageSet, fingerprint_of
 from fastcore_at.loaders.kinds import kind_from_name
-from fastcore_at.loaders.stacking import block_slices, stack_blocks
+from fastcore_at.loaders.lazyset import Data, LazySet
+from fastcore_at.loaders.stacking import block_slices, check_not_empty, stack_blocks
 
 _IMAGE_NAMES = ("image", "images", "img", "x")
 _LABEL_NAMES = ("label", "labels", "target", "targets", "y")
 _INDEX_NAMES = ("index", "idx", "id")
 
 
-def read_beton(path: Path, image_size: int | None) -> ImageSet:
+def open_beton(path: Path, image_size: int | None) -> Data:
+    store, labels = _open_store(path)
+    sidecar = read_sidecar(path)
+    if sidecar and not _describes(sidecar, store, labels):
+        warnings.warn(f"{sidecar_path(path)} describes other data, so it is ignored", stacklevel=1)
+        sidecar = None
+    _, _, names, kind, groups = sidecar or Sidecar(0, "", None, None, None)
+    kind = kind or kind_from_name(path, store.shape, len(names) if names else int(labels.max()) + 1)
+    if np.dtype(store.image.dtype) == np.uint8:
+        return LazySet.of(store, labels, image_size, class_names=names, kind=kind, groups=groups)
+    images = stack_blocks(partial(_blocks, store), len(store), image_size)
+    return ImageSet(images, labels, names, kind, groups)
+
+
+def file_fingerprint(path: Path) -> str:
+    """What ties a sidecar to its file. It reads only a spread of the images."""
+    return _fingerprint(*_open_store(path))
+
+
+def _open_store(path: Path) -> tuple[BetonStore, np.ndarray]:
     file = BetonFile(path)
     image, label = _image_field(file), _label_field(file)
-    labels = as_labels(file.read_many(label.name))
-    data = ImageSet(stack_blocks(lambda: _image_blocks(file, image), len(file), image_size), labels)
-
-    if sidecar := read_sidecar(path):
-        # The sidecar describes the images as they are stored, before any resizing.
-        stored = [data.images] if image_size is None else _image_blocks(file, image)
-        if sidecar.fingerprint == fingerprint_of(stored, labels):
-            data = replace(data, class_names=sidecar.class_names, kind=sidecar.kind)
-        else:
-            warnings.warn(f"{sidecar_path(path)} describes other data, so it is ignored", stacklevel=1)
-
-    stored_shape = next(_image_blocks(file, image)).shape[1:] if file.shape(image.name) else None
-    return replace(data, kind=data.kind or kind_from_name(path, stored_shape, data.num_classes))
+    check_not_empty(len(file))
+    return BetonStore(file, image, label), as_labels(file.read_many(label.name))
 
 
-def _image_blocks(file: BetonFile, field: Field) -> Iterator[np.ndarray]:
-    shape = file.shape(field.name)
-    if shape is None:
-        yield from (file.read(field.name, index)[None] for index in range(len(file)))
-        return
-    for part in block_slices(len(file), math.prod(shape)):
-        block = file.read_many(field.name, part)
-        if block.ndim == 4 and (field.type is FieldType.RGB_IMAGE or field.channels_last):
-            yield block
-        else:
-            yield channels_last(block, from_torch=field.type is FieldType.TORCH_TENSOR)
+def _fingerprint(store: BetonStore, labels: np.ndarray) -> str:
+    return hashlib.sha256(store.digest().encode() + labels.tobytes()).hexdigest()[:32]
+
+
+def _describes(sidecar: Sidecar, store: BetonStore, labels: np.ndarray) -> bool:
+    if sidecar.format_version == 1:
+        # It hashed every pixel, and was only written for images of one size.
+        return store.shape is not None and sidecar.fingerprint == fingerprint_of(_blocks(store), labels)
+    return sidecar.fingerprint == _fingerprint(store, labels)
+
+
+def _blocks(store: BetonStore) -> Iterator[np.ndarray]:
+    assert store.shape is not None
+    rows = np.arange(len(store))
+    return (store.read_many(rows[part]) for part in block_slices(len(store), math.prod(store.shape)))
 
 
 def _image_field(file: BetonFile) -> Field:

@@ -1,0 +1,21 @@
+"""What each known data set asks of every method. A method's own `presets` come on top."""
+
+from collections.abc import Mapping
+from typing import Any
+
+PRESETS: dict[str, dict[str, Any]] = {
+    "generic": {},
+    "cifar10": {"pad": 4, "flip": True},
+    "cifar100": {"pad": 4, "flip": True},
+    "svhn": {"pad": 0, "flip": False},
+    "mnist": {"pad": 0, "flip": False, "cutout": 0, "eps": 0.3},
+    "gtsrb": {"pad": 4, "flip": False, "image_size": 32},
+    "tiny-imagenet": {"pad": 4, "flip": True},
+    "imagenet": {"pad": 0, "flip": True, "image_size": 224},
+    "digits": {"pad": 0, "cutout": 0, "eps": 0.1},
+}
+
+
+def image_size_for(given: Mapping[str, Any]) -> int | None:
+    """The size to open the data at: the user's, else that of a preset that the user named."""
+    return (PRESETS.get(given.get("preset", ""), {}) | dict(given)).get("image_size") or None

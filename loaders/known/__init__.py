@@ -1,0 +1,1 @@
+"""The published data sets, each in the layouts that it ships in."""

@@ -1,0 +1,39 @@
+"""What a recognised source offers, before any of it is read."""
+
+import importlib
+from collections.abc import Callable, Mapping
+from types import ModuleType
+from typing import NamedTuple
+
+from fastcore_at.errors import InputError
+from fastcore_at.loaders.lazyset import Data
+
+Opener = Callable[[int | None], Data]
+"""Opens one split at an image size."""
+
+
+class Reader(NamedTuple):
+    open: Callable[[str, int | None], Data]
+    has_split: Callable[[str], bool]
+
+
+def named_splits(openers: Mapping[str, Opener]) -> Reader | None:
+    """None if there are no splits, so that a layout that found nothing passes the folder on."""
+
+    def open_split(split: str, image_size: int | None) -> Data:
+        if split not in openers:
+            raise InputError(f"it has no {split} split")
+        return openers[split](image_size)
+
+    return Reader(open_split, openers.__contains__) if openers else None
+
+
+def one_split(opener: Opener) -> Reader:
+    return Reader(lambda _, image_size: opener(image_size), lambda split: split == "train")
+
+
+def format_library(name: str) -> ModuleType:
+    try:
+        return importlib.import_module(name)
+    except ImportError as error:
+        raise InputError(f"reading it needs {name}: pip install 'fastcore-at[formats]'") from error
