@@ -32,7 +32,7 @@ _CHOICES = (
 
 
 def open_source(source: Source, split: str = "train", *, image_size: int | None = None) -> Data:
-    """One split, which may leave its images on disk. A source with one unnamed split gives it for either name.
+    """One split, whose images may stay on disk. A source with one unnamed split gives it for either name.
 
     `image_size` resizes the short side and crops the centre to a square.
     """

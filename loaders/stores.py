@@ -6,7 +6,7 @@ from functools import cached_property
 
 import numpy as np
 
-_PROBES = 1024
+_PROBES = 256
 
 
 class Store(ABC):

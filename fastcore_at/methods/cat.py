@@ -35,6 +35,7 @@ class Cat(MultiStep):
         "weight_decay": 0.0,
         "milestones": (),
     }
+    presets = {"svhn": {"eps": 0.047}, "mnist": {"last_lesson": 40}}
     fixed = OWN_STEPS
 
     first_lesson: Whole = 0

@@ -16,7 +16,18 @@ class Free(Method):
     paper = "Shafahi et al., Adversarial Training for Free!, 2019"
     guesses = "Follows the CIFAR-10 code of Wong et al., which boxes the perturbation only after its step."
     recipe = {"schedule": "cyclic", "epochs": 10, "lr": 0.04}
-    presets = STANDARDIZED
+    presets = {
+        **STANDARDIZED,
+        "imagenet": {
+            "replays": 4,
+            "epochs": 23,
+            "batch_size": 256,
+            "schedule": "multistep",
+            "lr": 0.1,
+            "milestones": (8 / 23, 16 / 23),
+            "weight_decay": 1e-4,
+        },
+    }
     # No pass comes before the attack, so the gate has nothing to compare with.
     fixed = GATE_OPTIONS
 
@@ -29,7 +40,7 @@ class Free(Method):
         return self.replays
 
     def create_state(self, task: Task) -> State:
-        return {"delta": task.images(task.batch_size)}
+        return {"delta": task.image_for_each_place()}
 
     def loss(self, network: Network, batch: Batch) -> Outcome:
         delta = leading_rows(batch.state["delta"], batch.x)

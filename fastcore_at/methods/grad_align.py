@@ -18,9 +18,11 @@ class GradAlign(Attacked):
     paper = "Andriushchenko and Flammarion, Understanding and Improving Fast Adversarial Training, 2020"
     guesses = (
         "alignment_weight is for eps 8/255. The authors use 0.632 at 12/255, and 2 at 16/255. "
-        "A gradient shorter than 1e-15 counts as zero, and its sample is left out."
+        "A gradient shorter than 1e-15 counts as zero, and its sample is left out. "
+        "On SVHN the authors also ramp the step up over five epochs, which is not done here."
     )
     recipe = {**CYCLIC_30, "lr": 0.3, "peak_at": 0.4, "cycle_momentum": False}
+    presets = {"svhn": {"alignment_weight": 2.5, "epochs": 15, "lr": 0.05}}
 
     alignment_weight: NonNegative = 0.2
 

@@ -8,7 +8,7 @@ from fastcore_at.methods.batch import Batch
 from fastcore_at.methods.las import AHEAD_ATTACK, LEARNING, LOOK_AHEAD, Las
 from fastcore_at.methods.multistep import Examples
 from fastcore_at.methods.network import Network
-from fastcore_at.methods.sources import LAS_SMOOTHING
+from fastcore_at.methods.sources import IMAGENET_90, LAS_SMOOTHING
 from fastcore_at.methods.trades import NOISE_AT_8, Trades
 from fastcore_at.options import Whole
 
@@ -19,6 +19,7 @@ _BASELINES_RECIPE = {"milestones": (105 / 110,)}
 class LasAt(Las):
     summary = "PGD-AT in which a second network chooses each sample's eps, step size and step count"
     presets = {
+        **IMAGENET_90,
         "cifar100": {**LAS_SMOOTHING["cifar100"], "steps_range": (3, 12), "strategy_momentum": 0.9},
         "tiny-imagenet": {**LAS_SMOOTHING["tiny-imagenet"], "strategy_every": 1, "strategy_lr_follows": True},
     }
@@ -30,6 +31,7 @@ class LasMadry(LasAt):
     summary = "las-at on a schedule of 200 epochs, to be scored at the last"
     guesses = f"{Las.guesses} No script was released, so all but the schedule is las-at's."
     recipe = RICE_200
+    presets = {name: own for name, own in LasAt.presets.items() if name not in IMAGENET_90}
 
 
 class LasTrades(Las, Trades):

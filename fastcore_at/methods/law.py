@@ -1,6 +1,7 @@
 """FGSM-LAW: a Bernoulli start, one sign step, a Lipschitz regulariser and gated weight averaging."""
 
 from fastcore_at.methods.random_starts import FgsmBr
+from fastcore_at.methods.sources import IMAGENET_90
 
 _MANY_CLASSES = {"reference": "start", "gate_threshold": 0.55, "gate_offset": 1.0}
 
@@ -9,10 +10,12 @@ class Law(FgsmBr):
     summary = "FGSM-LAW with its authors' released settings"
     guesses = (
         "Follows the released scripts where they differ from the paper. Which settings made the paper's "
-        "tables is not known. Data without a preset takes CIFAR-10's, with Cutout an eighth of the side."
+        "tables is not known. Data without a preset takes CIFAR-10's, with Cutout an eighth of the side. "
+        "No ImageNet settings were released: it takes CIFAR-10's too, on the usual schedule of 90 epochs."
     )
     recipe = {"cutout": 1 / 8, "milestones": (99 / 110, 104 / 110)}
     presets = {
+        **IMAGENET_90,
         "cifar100": {
             **_MANY_CLASSES,
             "regularizer_weight": 42.0,
@@ -49,6 +52,7 @@ class LawPaper(FgsmBr):
         "Cutout is 4; the gate counts at the start (gate_reference=clean follows Eq. 8)."
     )
     recipe = {"cutout": 1 / 8}
+    presets = IMAGENET_90
 
     regularizer = "lipschitz-paper"
     reference = "start"

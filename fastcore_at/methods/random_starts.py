@@ -7,7 +7,15 @@ from torch import Tensor
 
 from fastcore_at.kernels.layout import per_sample
 from fastcore_at.methods.attacked import Attacked
-from fastcore_at.methods.sources import CYCLIC_30, LAS_SMOOTHING, LAW_PAPER, STANDARDIZED, FastAtProtocol
+from fastcore_at.methods.sources import (
+    CYCLIC_30,
+    IMAGENET_90,
+    LAS_SMOOTHING,
+    LAW_PAPER,
+    RICE_SVHN,
+    STANDARDIZED,
+    FastAtProtocol,
+)
 from fastcore_at.options import Share
 
 
@@ -41,7 +49,25 @@ class FgsmRs(Attacked):
     summary = "A step of 1.25 eps from a uniform start, on a short cyclic schedule"
     paper = "Wong et al., Fast is better than free: Revisiting adversarial training, 2020"
     recipe = {"schedule": "cyclic", "epochs": 15}
-    presets = STANDARDIZED
+    presets = {
+        **STANDARDIZED,
+        # Crops of 128, 224 and 288 pixels, in batches of 512, 224 and 128.
+        "imagenet": {
+            "image_size": 288,
+            "batch_size": 128,
+            "phase_ends": (6 / 15, 12 / 15),
+            "phase_sizes": (128 / 288, 224 / 288),
+            "phase_batches": (4, 1.75),
+            "schedule": "piecewise",
+            "lr": 0.4,
+            "knots": (0, 1 / 15, 6 / 15, 12 / 15, 1),
+            "levels": (0, 1, 0.1, 0.01, 0.001),
+            "milestones": (),
+            "cycle_momentum": False,
+            "weight_decay": 1e-4,
+            "decay_norms": False,
+        },
+    }
 
     init = "uniform"
     step_scale = 1.25
@@ -50,8 +76,9 @@ class FgsmRs(Attacked):
 class NFgsm(Attacked):
     summary = "Noise of 2 eps and a step of eps, with no projection"
     paper = "de Jorge et al., Make Some Noise: Reliable and Efficient Single-Step Adversarial Training, 2022"
+    guesses = "On SVHN the authors also ramp eps up over five epochs, which is not done here."
     recipe = CYCLIC_30
-    presets = STANDARDIZED
+    presets = {**STANDARDIZED, "svhn": {"lr": 0.05, "peak_at": 0.4}}
 
     init = "uniform"
     init_scale = 2.0
@@ -62,6 +89,7 @@ class Pgd(Attacked):
     summary = "Ten steps of eps/4 from a uniform start"
     paper = "Madry et al., Towards Deep Learning Models Resistant to Adversarial Attacks, 2018"
     guesses = "The 110-epoch form of Rice et al.'s recipe, without the two extra passes of their loop."
+    presets = {**IMAGENET_90, "svhn": RICE_SVHN}
 
     init = "uniform"
     step_scale = 0.25
@@ -70,7 +98,7 @@ class Pgd(Attacked):
 
 class PgdSmoothed(Pgd):
     summary = "A control for las-at: pgd with the same label smoothing"
-    presets = LAS_SMOOTHING
+    presets = {**LAS_SMOOTHING, **IMAGENET_90}
 
     smoothing = 0.3
 

@@ -15,6 +15,13 @@ STANDARDIZED: dict[str, Any] = {
     "cifar10": {"mean": (0.4914, 0.4822, 0.4465), "std": (0.2471, 0.2435, 0.2616)}
 }
 
+IMAGENET_90: dict[str, Any] = {
+    "imagenet": {"epochs": 90, "batch_size": 256, "milestones": (1 / 3, 2 / 3), "weight_decay": 1e-4}
+}
+"""The usual ResNet-50 schedule. The LAW and LAS papers report ImageNet, but released no settings for it."""
+
+RICE_SVHN: dict[str, Any] = {"lr": 0.01, "step_scale": 1 / 8}
+
 LAS_SMOOTHING: dict[str, Any] = {
     "cifar100": {"smoothing": 0.4},
     "tiny-imagenet": {"smoothing": 0.2, "pad": 0, "flip": False},

@@ -39,6 +39,18 @@ class Trades(Divergent):
         "In L2 the attack is PGD, not the code's own optimiser."
     )
     recipe = {"epochs": 76, "milestones": (75 / 76,), "weight_decay": 2e-4}
+    presets = {
+        "mnist": {
+            "kl_weight": 1.0,
+            "steps": 40,
+            "step_scale": 0.01 / 0.3,
+            "init_scale": 0.001 / 0.3,
+            "epochs": 100,
+            "lr": 0.01,
+            "milestones": (0.55, 0.75, 0.9),
+            "weight_decay": 0.0,
+        }
+    }
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -7,11 +7,21 @@ PRESETS: dict[str, dict[str, Any]] = {
     "generic": {},
     "cifar10": {"pad": 4, "flip": True},
     "cifar100": {"pad": 4, "flip": True},
+    # A mirrored digit or sign is another digit or sign, or none.
     "svhn": {"pad": 0, "flip": False},
     "mnist": {"pad": 0, "flip": False, "cutout": 0, "eps": 0.3},
     "gtsrb": {"pad": 4, "flip": False, "image_size": 32},
     "tiny-imagenet": {"pad": 4, "flip": True},
-    "imagenet": {"pad": 0, "flip": True, "image_size": 224},
+    "imagenet": {
+        "model": "torchvision:resnet50",
+        "eps": 4 / 255,
+        "image_size": 224,
+        "resized_crop": 0.08,
+        "pad": 0,
+        "flip": True,
+        "mean": (0.485, 0.456, 0.406),
+        "std": (0.229, 0.224, 0.225),
+    },
     "digits": {"pad": 0, "cutout": 0, "eps": 0.1},
 }
 

@@ -22,7 +22,7 @@ _ROOM_FOR_UNSEEN = 16
 
 @dataclass(frozen=True)
 class Encoder:
-    """With `stored_sizes`, a lazy set's images keep their own sizes. Otherwise they are as a model sees them."""
+    """With `stored_sizes`, a lazy set's images keep their sizes. Otherwise they are as a model sees them."""
 
     data: Data
     stored_sizes: bool

@@ -19,7 +19,7 @@ _TEST_LABELS = "GT-final_test.csv"
 def find_gtsrb(folder: Path) -> Reader | None:
     for root in (folder / "gtsrb" / "GTSRB", folder / "GTSRB", folder):
         openers: dict[str, Opener] = {}
-        # torchvision fetches the smaller set in Training. Anyone's folder may have that name, but not the tables.
+        # torchvision fetches a smaller set, in Training. Only its tables tell that from anyone's folder.
         final, smaller = root / "Final_Training" / "Images", root / "Training"
         if final.is_dir() or any(smaller.glob("000??/GT-000??.csv")):
             openers["train"] = partial(_open_train, final if final.is_dir() else smaller)

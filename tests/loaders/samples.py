@@ -21,6 +21,7 @@ def random_set(count=12, shape=(6, 5, 3), classes=3, dtype=np.uint8, **details):
 
 
 def assert_same(actual, wanted):
+    actual, wanted = actual.load(), wanted.load()
     np.testing.assert_array_equal(actual.images, wanted.images, strict=True)
     np.testing.assert_array_equal(actual.labels, wanted.labels, strict=True)
     assert actual.images.flags.c_contiguous and actual.images.flags.writeable
@@ -59,4 +60,16 @@ def build_beton(path, fields, samples):
     path.write_bytes(
         b"".join([header, *map(layout.describe_field, fields), records.tobytes(), payloads, table])
     )
+    return path
+
+
+def smooth(height, width, seed=0):
+    """A picture that JPEG keeps well, and that differs under any turn or mirror."""
+    corners = np.random.default_rng(seed).integers(0, 256, (2, 2, 3), np.uint8)
+    return np.array(Image.fromarray(corners).resize((width, height), Image.Resampling.BILINEAR))
+
+
+def save(path, picture, **options):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    (picture if isinstance(picture, Image.Image) else Image.fromarray(picture)).save(path, **options)
     return path

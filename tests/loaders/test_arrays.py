@@ -123,7 +123,11 @@ def test_damaged_and_oversized_files(save, monkeypatch):
         ("cifar-10", (32, 32, 3), 100, None),
         ("cifar10", (28, 28, 1), 10, None),
         ("cifarlike_signs", (32, 32, 3), 10, None),
-        ("svhn", (32, 32, 3), 10, None),
+        ("svhn", (32, 32, 3), 10, "svhn"),
+        ("mnist", (28, 28, 1), 10, "mnist"),
+        ("fashion-mnist", (28, 28, 1), 10, None),
+        ("gtsrb", (48, 48, 3), 43, "gtsrb"),
+        ("imagenet", (32, 32, 3), 1000, None),
     ],
 )
 def test_a_name_is_believed_only_if_the_data_fits(save, name, shape, classes, kind):
@@ -163,7 +167,7 @@ def test_the_fingerprint_sees_pixels_shape_and_labels():
 @pytest.mark.parametrize(
     ("source", "options", "cause"),
     [
-        ("cifar11", {}, "cifar11: no such file or data set. A source is cifar10, digits"),
+        ("cifar11", {}, "cifar11: no such file or data set. A source is cifar10, "),
         (__file__, {}, "not a kind of data"),
         (X, {}, "the ndarray: not a data source"),
         (DATA, {"split": "val"}, "unknown split 'val'"),

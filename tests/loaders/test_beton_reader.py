@@ -46,10 +46,10 @@ def test_each_sample_has_its_own_size_and_mode(ffcv_file, expected):
     assert [sample["label"] for sample in samples] == expected["labels"][:64].tolist()
 
 
-def test_mixed_sizes_need_an_image_size(ffcv_file):
+def test_mixed_sizes_are_brought_to_one(ffcv_file):
     path = ffcv_file("variable_mixed")
-    with pytest.raises(InputError, match=r"variable_mixed.beton: .*differ in size.*--set image_size=N"):
-        read_source(path)
+    side = int(np.median([min(sample["image"].shape[:2]) for sample in BetonFile(path)]))
+    assert read_source(path).shape == (3, side, side)
     assert read_source(path, image_size=24).images.shape == (64, 24, 24, 3)
 
 

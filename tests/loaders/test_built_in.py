@@ -78,9 +78,7 @@ def test_a_failed_download_says_what_to_do_and_leaves_no_batches(download):
         raise URLError("no route")
 
     download.side_effect = stop_half_way
-    with pytest.raises(
-        InputError, match=r"cifar10: .*download failed.*no route.*Unpack https://.* into ./data"
-    ):
+    with pytest.raises(InputError, match=r"cifar10: .*download failed.*no route.*Unpack it into ./data"):
         read_source("cifar10")
     assert not list(Path("cache").rglob("*batch_*"))
 

@@ -5,7 +5,7 @@ from PIL import Image
 from torch.utils.data import ChainDataset, Dataset, TensorDataset
 
 from fastcore_at.errors import InputError
-from fastcore_at.loaders import ImageSet, has_split, read_source
+from fastcore_at.loaders import ImageSet, guards, has_split, open_source, read_source
 from tests.loaders.samples import assert_same, random_set
 
 DATA = random_set()
@@ -71,3 +71,33 @@ def test_mixed_sizes_are_fitted():
 def test_unusable_datasets_are_refused_with_the_fix(dataset, cause):
     with pytest.raises(InputError, match=f"the {type(dataset).__name__}: .*{cause}"):
         read_source(dataset)
+
+
+class Counted(Samples):
+    reads = 0
+
+    def __getitem__(self, index):
+        self.reads += 1
+        return super().__getitem__(index)
+
+
+@pytest.mark.parametrize("shift", [0, 1])
+def test_a_large_dataset_is_lazy_and_its_targets_are_checked(monkeypatch, shift):
+    monkeypatch.setattr(guards, "SMALL_SET", 0)
+    wanted = random_set(2000)
+    dataset = Counted(wanted.images, to_tensor)
+    dataset.targets = (wanted.labels + shift).tolist()
+    data = open_source(dataset)
+    assert (dataset.reads > len(wanted)) == bool(shift)
+    assert_same(data, wanted)
+    dataset.transform = lambda _: 1 / 0
+    with pytest.raises(InputError, match="sample 7 of the Counted: it cannot be read"):
+        data.pixels(7)
+
+
+def test_a_large_dataset_says_that_it_is_rounded_or_needs_a_size(monkeypatch):
+    monkeypatch.setattr(guards, "SMALL_SET", 0)
+    with pytest.warns(UserWarning, match="rounded"):
+        open_source(Samples(random_set(dtype=np.float32).images))
+    with pytest.raises(InputError, match="--set image_size=N"):
+        open_source(Samples([DATA.images[0], DATA.images[1, :5]]))

@@ -1,13 +1,16 @@
 import json
+import tracemalloc
 
 import numpy as np
 import pytest
+from PIL import Image
+from torch.utils.data import Dataset
 
 from fastcore_at.errors import InputError
-from fastcore_at.loaders import BetonFile, ImageSet, pack, packing, read_source
+from fastcore_at.loaders import BetonFile, ImageSet, guards, open_source, pack, packing, read_source
 from fastcore_at.loaders.beton import layout
 from fastcore_at.loaders.beton.layout import Field, FieldType
-from tests.loaders.samples import assert_same, random_set
+from tests.loaders.samples import assert_same, random_set, save, smooth
 
 NAMES = ("café", "b", "c", "absent")
 
@@ -70,10 +73,12 @@ def test_a_stale_sidecar_is_not_believed(out, tmp_path):
 @pytest.mark.parametrize(
     ("change", "cause"),
     [
-        ({"format_version": 2}, "format version 1"),
+        ({"format_version": 3}, "format version 1 or 2"),
         ({"class_names": "abc"}, "list of strings"),
         ({"class_names": ["a"]}, "past the 1 class names"),
         ({"kind": ["mnist"]}, "kind must be"),
+        ({"groups": [0.5]}, "whole numbers"),
+        ({"groups": [0]}, "1 group numbers"),
         (None, "not valid JSON"),
     ],
 )
@@ -112,7 +117,7 @@ def test_refusals_leave_everything_as_it_was(out, tmp_path):
 
 
 def test_a_failed_write_keeps_the_old_file(out, monkeypatch):
-    def fill_the_disk(path, data):
+    def fill_the_disk(path, *_):
         path.write_bytes(b"half")
         raise OSError(28, "No space left on device")
 
@@ -122,3 +127,84 @@ def test_a_failed_write_keeps_the_old_file(out, monkeypatch):
         pack(random_set(5), out)
     assert_same(read_source(out), old)
     assert sorted(path.name for path in out.parent.iterdir()) == ["out.beton", "out.beton.json"]
+
+
+def test_a_sidecar_of_version_1_is_still_believed(out):
+    data = random_set()
+    pack(data, out)
+    old = {"format_version": 1, "fingerprint": data.fingerprint(), "class_names": NAMES, "kind": "cifar10"}
+    out.with_suffix(".beton.json").write_text(json.dumps(old))
+    assert open_source(out, image_size=4).class_names == NAMES
+    out.with_suffix(".beton.json").write_text(json.dumps(old | {"fingerprint": "0"}))
+    with pytest.warns(UserWarning, match="describes other data"):
+        assert open_source(out).class_names is None
+
+
+@pytest.fixture
+def photos(tmp_path):
+    for index, (name, size) in enumerate(
+        {"a/0.jpg": (40, 60), "a/1.png": (90, 30), "b/2.jpg": (80, 120)}.items()
+    ):
+        save(tmp_path / "photos" / name, smooth(*size, index))
+    return tmp_path / "photos"
+
+
+def test_a_folder_keeps_its_sizes_and_pixels(photos, out):
+    packed, source = pack(photos, out), open_source(photos)
+    assert packed.store.sizes.tolist() == [[40, 60], [90, 30], [80, 120]]
+    assert packed.class_names == ("a", "b") and not packed.store.is_jpeg.any()
+    assert_same(packed, source)
+
+
+def test_jpeg_files_are_copied_unless_they_must_change(photos, out):
+    packed, source = pack(photos, out, jpeg=True, max_side=60), open_source(photos)
+    assert packed.store.sizes.tolist() == [[40, 60], [60, 20], [40, 60]] and packed.store.is_jpeg.all()
+    assert bytes(packed.store.jpeg(0)) == (photos / "a/0.jpg").read_bytes()
+    for index in (1, 2):
+        wanted = Image.fromarray(source.pixels(index)).resize(packed.pixels(index).shape[1::-1])
+        assert np.abs(packed.pixels(index) - np.array(wanted, int)).mean() < 3
+    low = pack(photos, out.with_stem("low"), quality=5)
+    assert len(low.store.jpeg(0)) < len(packed.store.jpeg(0))
+
+
+def test_the_file_does_not_depend_on_the_workers(out):
+    data = random_set(400, (32, 32, 3))
+    pack(data, out, jpeg=True, workers=1)
+    pack(data, out.with_stem("three"), jpeg=True, workers=3)
+    assert out.read_bytes() == out.with_stem("three").read_bytes()
+
+
+@pytest.mark.parametrize(
+    ("shape", "options", "cause"),
+    [
+        ((6, 5, 1), {"jpeg": True}, "8-bit RGB"),
+        ((6, 5, 3), {"quality": 0}, "from 1 to 100"),
+        ((6, 5, 3), {"max_side": 0}, "max_side must be"),
+        ((6, 5, 3), {"workers": 0}, "at least 1"),
+    ],
+)
+def test_bad_options_write_nothing(out, shape, options, cause):
+    with pytest.raises(InputError, match=cause):
+        pack(random_set(shape=shape), out, **options)
+    assert not list(out.parent.iterdir())
+
+
+def test_a_set_larger_than_memory_is_streamed(out, monkeypatch):
+    class Plain(Dataset):
+        def __len__(self):
+            return 1000
+
+        def __getitem__(self, index):
+            return np.full((128, 128, 3), index % 251, np.uint8), index % 3
+
+    monkeypatch.setattr(guards, "SMALL_SET", 1 << 20)
+    monkeypatch.setattr(guards, "memory_limit", lambda: 1 << 20)
+    tracemalloc.start()
+    try:
+        packed = pack(Plain(), out, workers=2)
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert peak < packed.nbytes / 5
+    assert [packed.pixels(index).max() for index in (0, 500, 999)] == [0, 249, 246]
+    assert packed.labels.tolist() == [index % 3 for index in range(1000)]
