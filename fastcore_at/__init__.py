@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from fastcore_at.engine.fusion import accelerate
+    from fastcore_at.engine.loss import make_loss
     from fastcore_at.engine.step import make_step
     from fastcore_at.errors import InputError
     from fastcore_at.evaluation import evaluate
@@ -12,13 +13,14 @@ if TYPE_CHECKING:
     from fastcore_at.training import train
 
 __version__ = "0.1.0"
-__all__ = ["InputError", "accelerate", "evaluate", "load", "make_step", "train"]
+__all__ = ["InputError", "accelerate", "evaluate", "load", "make_loss", "make_step", "train"]
 
 _HOMES = {
     "InputError": "errors",
     "accelerate": "engine.fusion",
     "evaluate": "evaluation",
     "load": "models.loading",
+    "make_loss": "engine.loss",
     "make_step": "engine.step",
     "train": "training",
 }

@@ -37,6 +37,9 @@ def command(
     std: Text = None,
     entry: Annotated[Text, Option(help="Which state dict, in a file that holds several.")] = None,
     image_size: Annotated[int | None, Option(help="Resize and crop --data to this square.")] = None,
+    loader: Annotated[
+        str, Option(help="auto or torch decode as needed. resident, ffcv and dali read all images first.")
+    ] = "auto",
     check: Annotated[
         bool, Option(help="Refuse a model or normalization that clean images show to be wrong.")
     ] = True,
@@ -60,11 +63,15 @@ def command(
     from rich.console import Console
 
     from fastcore_at.cli.scores import Bars, table
+    from fastcore_at.engine.launcher import is_leader
     from fastcore_at.training.assessment import assess
 
-    bars = Bars(Console(stderr=True, markup=False, emoji=False))
+    leads = is_leader()
+    bars = Bars(Console(stderr=True, quiet=not leads, markup=False, emoji=False))
     with bars.live:
         report = assess(**given, on_progress=bars.show)
+    if not leads:
+        return
     echo(json.dumps(report) if as_json else table(report))
     # Under the table, so that no copy of it goes without them.
     for warning in report["warnings"]:

@@ -12,12 +12,19 @@ Text = str | None
 
 def command(
     method: Annotated[Text, Option(help="See `fastcore-at methods`.  [default: law]")] = None,
-    data: Annotated[Text, Option(metavar="SOURCE", help="cifar10, digits, a .beton or an .npz.")] = None,
+    data: Annotated[
+        Text, Option(metavar="SOURCE", help="A known set's name, a folder, a .beton or an .npz.")
+    ] = None,
     ffcv: Annotated[Text, Option(metavar="FILE", help="The same as --data, for a .beton.")] = None,
     val_data: Annotated[
         Text, Option(metavar="SOURCE", help="Chooses the best checkpoint, for a hold-out.")
     ] = None,
     test_data: Annotated[Text, Option(metavar="SOURCE", help="What `eval` scores the run on.")] = None,
+    extra_data: Annotated[
+        Text, Option(metavar="SOURCE", help="Further training images, such as generated ones.")
+    ] = None,
+    extra_share: Annotated[Text, Option(help="The share of each batch that is --extra-data.")] = None,
+    loader: Annotated[Text, Option(help="auto, resident, torch, ffcv or dali.")] = None,
     preset: Annotated[
         Text, Option(help="A known set's defaults, for data that does not name itself.")
     ] = None,
@@ -31,7 +38,7 @@ def command(
     eps: Annotated[Text, Option(help="In the units of [0, 1] pixels, such as 8/255.")] = None,
     norm: Annotated[Text, Option(help="linf or l2.")] = None,
     epochs: int | None = None,
-    batch_size: int | None = None,
+    batch_size: Annotated[int | None, Option(help="Under torchrun, that of all ranks together.")] = None,
     lr: Annotated[float | None, Option(help="The peak learning rate.")] = None,
     schedule: Annotated[Text, Option(help="multistep, cyclic, onecycle, cosine or piecewise.")] = None,
     seed: int | None = None,

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from fastcore_at.engine.host_state import RepeatCheck
 from fastcore_at.engine.loops import Action, Loops
+from fastcore_at.engine.ranks import ALONE, Ranks
 from fastcore_at.kernels.fallback import FastPathError, abandon
 
 # A second step shows any host value that the capture froze.
@@ -86,14 +87,23 @@ def restore_generators(states: dict[str, Tensor], device: torch.device) -> None:
 
 
 def capture(
-    action: Action, state: Sequence[Tensor], model: nn.Module, graphs: CudaGraphs, loops: Loops | None = None
+    action: Action,
+    state: Sequence[Tensor],
+    model: nn.Module,
+    graphs: CudaGraphs,
+    loops: Loops | None = None,
+    ranks: Ranks = ALONE,
+    *,
+    trains: bool = True,
 ) -> Action:
     """A replay of `action`, or else `action` itself. `state`, all that it changes, is left as it was.
 
-    `loops` runs those loops of `action` whose lengths are on the device.
+    `loops` runs those loops of `action` whose lengths are on the device. All `ranks` come to one result.
+    Without `trains`, `action` takes no gradient in the model's weights.
     """
     device = state[0].device
-    _forget_streams(model)
+    if trains:
+        _forget_streams(model)
     start, generators = [tensor.clone() for tensor in state], generator_states(device)
 
     def trial(run: Action, steps: int = _PROOF_STEPS) -> list[Tensor]:
@@ -115,20 +125,37 @@ def capture(
         trial(action, steps=1)
     try:
         with graphs.warming():
-            expected = trial(without_syncs)
-            spread = _disagreement(trial(RepeatCheck(action, model, device)), expected, start)
-            replay = loops.record(action, graphs) if loops else graphs.record(action)
+            # These checks stop in mid-step, where another rank would be left waiting.
+            with _failing_together(ranks), ranks.apart():
+                expected = trial(without_syncs)
+                spread = _disagreement(trial(RepeatCheck(action, model, device)), expected, start)
+            expected = trial(action) if ranks.joined else expected
+            with _failing_together(ranks):
+                replay = loops.record(action, graphs) if loops else graphs.record(action)
             trial(action, steps=0)
             error = _disagreement(trial(replay), expected, start)
-        # Layers that add with atomics do not even repeat themselves.
-        if not error <= 4 * spread + 1e-3:
-            raise FastPathError(f"a replay differs from the uncaptured step by {error:.1%} of its update")
+        with _failing_together(ranks):
+            # Layers that add with atomics do not even repeat themselves.
+            if not error <= 4 * max(ranks.each(spread)) + 1e-3:
+                raise FastPathError(f"a replay differs from the uncaptured step by {error:.1%} of its update")
     except torch.OutOfMemoryError:
         raise
     except RuntimeError as cause:
         abandon("a CUDA graph", cause if isinstance(cause, FastPathError) else _located(cause))
         return action
     return replay
+
+
+@contextlib.contextmanager
+def _failing_together(ranks: Ranks) -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as cause:
+        ranks.each(str(cause))
+        raise
+    for rank, message in enumerate(ranks.each(None)):
+        if message is not None:
+            raise FastPathError(f"on rank {rank}: {message}")
 
 
 def _forget_streams(model: nn.Module) -> None:

@@ -2,35 +2,38 @@
 
 import contextlib
 import functools
-from collections.abc import Hashable, Iterable, Iterator, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Hashable, Iterable, Mapping
+from dataclasses import dataclass, field, replace
 from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
-from torch.nn.parallel import DataParallel, DistributedDataParallel
 
 from fastcore_at.attacks import Noise
 from fastcore_at.engine import capture
 from fastcore_at.engine.averaging import next_blend
 from fastcore_at.engine.bookmark import Bookmark
 from fastcore_at.engine.host_state import describe
-from fastcore_at.engine.metrics import Metrics
+from fastcore_at.engine.metrics import Metrics, measure, outcome_of
 from fastcore_at.engine.network import ModelNetwork
 from fastcore_at.engine.options import EngineOptions, Extent
-from fastcore_at.engine.precision import DTYPES, LossScale, choose_precision
+from fastcore_at.engine.precision import DTYPES, LossScale, choose_precision, step_settings
+from fastcore_at.engine.ranks import Ranks
+from fastcore_at.engine.reduction import Reduction
+from fastcore_at.engine.sharing import Sharing
+from fastcore_at.engine.task import task_for
 from fastcore_at.engine.update import Update
 from fastcore_at.engine.weights import float_tensors, home_of
 from fastcore_at.errors import InputError
 from fastcore_at.kernels import make_key
-from fastcore_at.kernels.proof import cudnn_switch, without_autocast
-from fastcore_at.loaders.resident import Drawn
-from fastcore_at.methods import Batch, Clock, Method, Outcome, Review, State, Task
+from fastcore_at.loaders.training_feed import Drawn
+from fastcore_at.methods import Batch, Clock, Method, Outcome, Review, State
 from fastcore_at.methods.mixing import mixed
 from fastcore_at.methods.state import tensors_of
 
-_MOST_GRAPHS = 12
+MOST_GRAPHS = 12
 _BOOKMARK = "bookmark."
+_STREAMS_FOR_A_RANK = 2**14
 
 
 class Feed(Protocol):
@@ -46,6 +49,7 @@ class Feed(Protocol):
 class _Program:
     run: capture.Action = lambda: None
     stepped: list[str] = field(default_factory=list)
+    reduction: Reduction | None = None
 
 
 class Engine:
@@ -57,9 +61,9 @@ class Engine:
         options: EngineOptions,
         seed: int,
         extent: Extent,
+        ranks: Ranks | None = None,
     ) -> None:
-        if isinstance(model, DataParallel | DistributedDataParallel):
-            raise InputError(f"{type(model).__name__} is not supported yet. Pass the plain module.")
+        self.ranks = ranks = ranks or Ranks()
         self.model, self.method, self.options, self.extent = model, method, options, extent
         self.device, self.dtype = home_of(float_tensors(model).values())
         wide = self.dtype == torch.float64
@@ -67,7 +71,9 @@ class Engine:
         self._loss_scale = LossScale(self.device) if self.precision == "fp16" else None
         compute = self.dtype if wide else DTYPES[self.precision]
         averages, perturbs = method.averaging != "none", method.weight_perturbation > 0
-        self._update = Update(model, optimizer, averages, self._loss_scale, options.clip_norm, perturbs)
+        self._update = Update(
+            model, optimizer, averages, self._loss_scale, options.clip_norm, perturbs, ranks
+        )
         self.network = ModelNetwork(
             model,
             compute,
@@ -79,34 +85,49 @@ class Engine:
         )
         self._bookmark = Bookmark(model, optimizer)
         self._classes: int | None = None
-        self._graphs = capture.graphs_for(self.device) if options.capture else None
+        self._graphs = capture.graphs_for(self.device) if options.capture and ranks.can_be_captured else None
         self._programs: dict[Hashable, _Program] = {}
         self._method_state: State | None = None
+        self._sharing: Sharing | None = None
         self._waiting_state: dict[str, Tensor] = {}
         self.metrics = Metrics(self.device)
         self.key = make_key(seed, 0, self.device)
         self.average_updates = torch.zeros((), dtype=torch.int64, device=self.device)
         self.steps = 0
+        self.clock_offset = 0
+        """Added to the count of batches, where earlier epochs had another length than `extent` says."""
 
     def begin(self, x: Tensor, batch_size: int, pad: int = 0) -> None:
         """Create the method's state for images like `x`, unless it exists."""
-        shape = tuple(x.shape[1:])
         self.method.threat.check_size(x[0].numel())
         if self._method_state is not None:
             return
-        output = ModelNetwork(self.model, self.dtype, None, self.options.features, fuse=False).constant(
-            x[:2], mode="eval"
-        )
-        classes, width = output.logits.shape[1], output.features.shape[1] if output.has_features else None
-        self.method.confidence(classes)
-        self._classes = classes
-        # Step -1 is one that no run reaches.
-        noise = Noise(self.key.clone().index_fill_(0, self.key.new_ones(1), -1))
-        task = Task(shape, classes, batch_size, noise, self.dtype, width, self.extent.samples, pad)
-        self._method_state = self.method.create_state(task)
+        self.ranks.follow_leader([self.key])
+        features, samples = self.options.features, self.extent.samples
+        task = task_for(self.model, self.method, x.to(self.dtype), self.key, features, batch_size, samples)
+        self._classes = task.classes
+        self._method_state = self.method.create_state(task := replace(task, pad=pad, whole=self.ranks))
+        self._sharing = Sharing(self.ranks, task, self._method_state)
         if waiting := self._waiting_state:
             self._waiting_state = {}
             self.load_state_dict(self.state_dict() | waiting)
+        self._follow_leader()
+
+    def own_state(self) -> dict[str, Tensor]:
+        """The part of `state_dict` that differs from rank to rank: a row for each place in its batch."""
+        return {f"method.{name}": t for name, t in self._sharing.by_place.items()} if self._sharing else {}
+
+    def _follow_leader(self) -> None:
+        if self.ranks.joined:
+            self._update.refresh()
+            own = self.own_state()
+            common = [tensor for name, tensor in self._counters().items() if name not in own]
+            self.ranks.follow_leader([*self._update.mutated(), *common])
+
+    def close(self) -> None:
+        """Free the graphs. A later step captures anew. NCCL cannot shut down while one is alive."""
+        self._programs.clear()
+        self._graphs = self._graphs and capture.graphs_for(self.device)
 
     @property
     def method_state(self) -> State:
@@ -119,18 +140,18 @@ class Engine:
 
     def prepare(self, feed: Feed, size: int) -> capture.Action:
         """Look at the model and optimiser as they are now. Calling the result makes one update."""
-        batches = self.steps // self.method.updates_per_batch()
+        batches = self.steps // self.method.updates_per_batch() + self.clock_offset
         name = self.method.program(Clock(batches, self.extent.batches_per_epoch, self.extent.epochs))
         return functools.partial(self._take_step, self._key_for(feed, size, name), feed, size, name)
 
     def _key_for(self, feed: Feed, size: int, name: str) -> tuple[object, ...]:
+        """The ranks must find it new, or known, all at once."""
         return feed, size, name, self.method, self._update.refresh(), self._graphs and describe(self.model)
 
     def _take_step(self, key: Hashable, feed: Feed, size: int, name: str) -> None:
         if (program := self._programs.get(key)) is None:
-            if len(self._programs) >= _MOST_GRAPHS:
-                self._programs.clear()
-                self._graphs = self._graphs and capture.graphs_for(self.device)
+            if len(self._programs) >= MOST_GRAPHS:
+                self.close()
             program = self._build(feed, size, name)
             # A first call may set up caches inside the model.
             self._programs[self._key_for(feed, size, name)] = program
@@ -139,11 +160,13 @@ class Engine:
         self.steps += 1
 
     def _build(self, feed: Feed, size: int, name: str) -> _Program:
-        program = _Program()
+        program = _Program(
+            reduction=self._update.reduction(bool(self._graphs)) if self.ranks.joined else None
+        )
 
         def eager() -> None:
-            with _step_settings():
-                program.stepped = self._compute(feed, size, name)
+            with step_settings():
+                program.stepped = self._compute(self._draw(feed, size, name), program.reduction)
 
         program.run = eager
         if self._graphs is not None:
@@ -152,10 +175,13 @@ class Engine:
             buffers = [buffer for buffer in self.model.buffers() if id(buffer) not in flat]
             state = [*self._update.mutated(), *self._counters().values(), *buffers, *feed.mutated()]
             with self._update.moving():
-                program.run = capture.capture(eager, state, self.model, self._graphs, self.network.loops)
+                program.run = capture.capture(
+                    eager, state, self.model, self._graphs, self.network.loops, self.ranks
+                )
             if program.run is eager:
                 self._programs.clear()
                 self._graphs = None
+                program.reduction = program.reduction and self._update.reduction(repeats=False)
         return program
 
     def _draw(self, feed: Feed, size: int, name: str) -> Batch:
@@ -165,61 +191,91 @@ class Engine:
             key = torch.stack((key[0], key[1] // replays))
             advance = (self.key[1] + 1) // replays - key[1]  # type: ignore[assignment]
         x, y, index, crop = feed.draw(size, key, advance)
-        clock = Clock(key[1], self.extent.batches_per_epoch, self.extent.epochs)
-        batch = Batch(
-            x, y, Noise(self.key), index, self.method_state, name, clock, crop, classes=self._classes
-        )
-        return mixed(batch, self.method.mix, Noise(key, first_stream=2**29))
+        batches = key[1] + self.clock_offset if self.clock_offset else key[1]
+        clock = Clock(batches, self.extent.batches_per_epoch, self.extent.epochs)
+        stream = self.ranks.rank * _STREAMS_FOR_A_RANK
+        noise, state = Noise(self.key, stream), self.method_state
+        batch = Batch(x, y, noise, index, state, name, clock, crop, classes=self._classes, whole=self.ranks)
+        return mixed(batch, self.method.mix, Noise(key, 2**29 + stream))
 
-    def _compute(self, feed: Feed, size: int, name: str) -> list[str]:
-        batch, parameters = self._draw(feed, size, name), self._update.trainable
-        scale = self._loss_scale.value if self._loss_scale else None
+    def _compute(self, batch: Batch, reduction: Reduction | None) -> list[str]:
+        versions = self._sharing.versions() if reduction and self._sharing else {}
         self._update.is_perturbed = False
         with self.network.step():
-            outcome = self.method.loss(self.network, batch)
-            if not isinstance(outcome, Outcome):
-                raise InputError(f"A method's loss must return an Outcome, not {type(outcome).__name__}.")
+            outcome = outcome_of(self.method.loss(self.network, batch))
             if self.method.weight_perturbation and not self._update.is_perturbed:
                 raise InputError("weight_perturbation needs a loss that ends with self.minimize(...).")
-            wanted = [*parameters.values(), *(outcome.input_gradient or ())[:1]]
-            found = torch.autograd.grad(outcome.loss, wanted, scale, allow_unused=True)
-        gradients = {name: value for name, value in zip(parameters, found, strict=False) if value is not None}
+            gradients = self._backward(outcome, reduction)
         with torch.no_grad():
-            if outcome.input_gradient:
-                outcome.input_gradient[1](found[-1] if scale is None else found[-1] / scale)
-            gate = self._record(outcome, batch)
+            if reduction is None:
+                self._update.take(gradients)
+            stepped = reduction.stepped if reduction else list(gradients)
+            changed = self._sharing.share(versions, batch.index) if reduction and self._sharing else []
+            gate = self._record(outcome, batch, changed)
             averages = self.method.averaging != "none"
             blend = next_blend(self.method, self.average_updates, gate, self.dtype) if averages else None
-            self._update.apply(gradients, blend)
+            self._update.apply(set(stepped), blend)
             self.key[1].add_(1)
-        return list(gradients)
+        return stepped
 
-    def _record(self, outcome: Outcome, batch: Batch) -> Tensor | None:
-        """Add the step to the metrics, and return Auto-EMA's gate."""
-        named = (("accuracy", outcome.logits), ("reference_accuracy", outcome.reference_logits))
-        logits = {name: values for name, values in named if values is not None}
-        correct = batch.count_correct(torch.stack(list(logits.values())))
-        accuracies = dict(zip(logits, correct * (100 / len(batch.y)), strict=True))
-        values = {"loss": outcome.loss, **accuracies, **outcome.metrics}
+    def _backward(self, outcome: Outcome, reduction: Reduction | None) -> dict[str, Tensor]:
+        """The weights' gradients, unless `reduction` has taken them."""
+        parameters, scale = self._update.trainable, self._loss_scale.value if self._loss_scale else None
+        if reduction:
+            # Weighted here, the ranks' gradients need only be added up.
+            scale = (torch.ones_like(outcome.loss) if scale is None else scale) * self.ranks.share
+        wanted = [*parameters.values(), *(outcome.input_gradient or ())[:1]]
+        with reduction.collecting() if reduction else contextlib.nullcontext():
+            found = torch.autograd.grad(outcome.loss, wanted, scale, allow_unused=True)
+        if outcome.input_gradient:
+            with torch.no_grad():
+                outcome.input_gradient[1](found[-1] if scale is None else found[-1] / scale)
+        return {name: value for name, value in zip(parameters, found, strict=False) if value is not None}
+
+    def _record(self, outcome: Outcome, batch: Batch, changed: list[Tensor]) -> Tensor | None:
+        """Add the whole batch to the metrics, and return Auto-EMA's gate. Averages `changed` on the way."""
+        correct, values = measure(outcome, batch)
+        if self.ranks.joined:
+            held = torch.stack([value.detach().reshape(()) for value in values.values()]).double()
+            self.ranks.average([held, *self._update.statistics(), *changed])
+            values = dict(zip(values, held, strict=True))
         gate = None
         if self.method.averaging == "auto-ema":
             if outcome.reference_logits is None:
                 raise InputError(
                     "auto-ema compares accuracy before and after the attack, which this method lacks."
                 )
-            values["gate"] = gate = self.method.gate(*correct)
-        self.metrics.record(values, len(batch.y))
+            # A sum of whole numbers is exact, so a tie at the gate falls as on one device.
+            values["gate"] = gate = self.method.gate(*self.ranks.sum(correct))
+        self.metrics.record(values, round(len(batch.y) / self.ranks.share))
         return gate
 
     def review(self, held_out: Iterable[tuple[Tensor, Tensor]] = ()) -> dict[str, Any]:
-        """Show the method the epoch that has ended, and `held_out` if it looks. Returns its log."""
+        """Show the method the epoch that has ended, and `held_out` if it looks. Returns its log.
+
+        Only rank 0 asks the method, and the others do as it did. That also ends any drift between them,
+        as when one runs a reference in place of a kernel.
+        """
         noise, state = Noise(self.key, first_stream=2**28), self.method_state
         # Every model takes contiguous images.
         placed = ((x.to(self.device, self.dtype).contiguous(), y.to(self.device).long()) for x, y in held_out)
         batches = (Batch(x, y, noise, state=state, classes=self._classes) for x, y in placed)
-        review = Review(state, self.metrics.read(), batches, self._bookmark.keep, self._bookmark.revert)
-        with _step_settings(), self.network.step():
-            return self.method.close_epoch(self.network, review)
+        moves: list[str] = []
+
+        def move(name: str) -> None:
+            moves.append(name)
+            getattr(self._bookmark, name)()
+
+        def ask() -> tuple[dict[str, Any], list[str]]:
+            review = Review(state, self.metrics.read(), batches, lambda: move("keep"), lambda: move("revert"))
+            with step_settings(), self.network.step():
+                return self.method.close_epoch(self.network, review), moves
+
+        log, made = self.ranks.lead(ask)
+        for name in () if self.ranks.leads else made:
+            move(name)
+        self._follow_leader()
+        return log
 
     def _counters(self) -> dict[str, Tensor]:
         scale = (
@@ -274,15 +330,3 @@ class Engine:
         average = {id(tensor): views[name] for name, tensor in float_tensors(self.model).items()}
         state = (self.model if part is None else part).state_dict(keep_vars=True)
         return {key: average.get(id(tensor), tensor).detach().clone() for key, tensor in state.items()}
-
-
-@contextlib.contextmanager
-def _step_settings() -> Iterator[None]:
-    """The same step in any grad mode or autocast of the caller's, on tuned, repeatable cuDNN kernels."""
-    with (
-        cudnn_switch("benchmark", True),
-        cudnn_switch("deterministic", True),
-        torch.enable_grad(),
-        without_autocast(),
-    ):
-        yield

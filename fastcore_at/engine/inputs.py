@@ -1,9 +1,16 @@
-"""Checks on the batches that users hand in."""
+"""Checks on the models and batches that users hand in."""
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.nn.parallel import DataParallel, DistributedDataParallel
 
 from fastcore_at.errors import InputError
+
+
+def unwrapped(model: nn.Module) -> nn.Module:
+    if isinstance(model, DataParallel):
+        raise InputError("DataParallel is not supported. Pass the plain module, or DistributedDataParallel.")
+    return model.module if isinstance(model, DistributedDataParallel) else model
 
 
 def check_types(x: Tensor, y: Tensor) -> None:

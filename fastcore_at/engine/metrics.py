@@ -4,8 +4,24 @@ import torch
 from torch import Tensor
 
 from fastcore_at.errors import InputError
+from fastcore_at.methods import Batch, Outcome
 
 _CAPACITY = 32
+
+
+def outcome_of(result: object) -> Outcome:
+    if not isinstance(result, Outcome):
+        raise InputError(f"A method's loss must return an Outcome, not {type(result).__name__}.")
+    return result
+
+
+def measure(outcome: Outcome, batch: Batch) -> tuple[Tensor, dict[str, Tensor]]:
+    """The counts of right answers under the attack and before it, and the step's metrics."""
+    named = (("accuracy", outcome.logits), ("reference_accuracy", outcome.reference_logits))
+    logits = {name: values for name, values in named if values is not None}
+    correct = batch.count_correct(torch.stack(list(logits.values())))
+    accuracies = dict(zip(logits, correct * (100 / len(batch.y)), strict=True))
+    return correct, {"loss": outcome.loss, **accuracies, **outcome.metrics}
 
 
 class Metrics:

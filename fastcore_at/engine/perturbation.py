@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from fastcore_at.engine.ranks import Ranks
 from fastcore_at.engine.weights import ALIGNMENT, Flat, Layout
 from fastcore_at.errors import InputError
 
@@ -10,8 +11,8 @@ from fastcore_at.errors import InputError
 class Perturbation:
     """An offset for the convolutions' and linear layers' weights, which `add` makes and `remove` undoes."""
 
-    def __init__(self, layout: Layout, weights: Flat) -> None:
-        self._weights, self._offset = weights, layout.zeros()
+    def __init__(self, layout: Layout, weights: Flat, ranks: Ranks) -> None:
+        self._weights, self._offset, self._ranks = weights, layout.zeros(), ranks
         self.names = [
             name for name, view in weights.views.items() if view.ndim > 1 and name.endswith("weight")
         ]
@@ -30,6 +31,8 @@ class Perturbation:
         if len(gradients) < len(self.names):
             offset.zero_()
         self._offset.fill(gradients)
+        if self._ranks.joined:
+            self._ranks.add_up(offset.mul_(self._ranks.share))
         if may_overflow:
             offset.nan_to_num_(0, 0, 0)
         parts = [flat[span] for flat in (weights, offset) for span in self._spans]

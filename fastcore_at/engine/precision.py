@@ -1,9 +1,13 @@
 """The choice of device and precision, and loss scaling for fp16."""
 
+import contextlib
+from collections.abc import Iterator
+
 import torch
 from torch import Tensor
 
 from fastcore_at.errors import InputError
+from fastcore_at.kernels.proof import cudnn_switch, without_autocast
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
@@ -32,6 +36,18 @@ def choose_precision(name: str, device: torch.device) -> str:
     else:
         fast = torch.cpu._is_avx512_bf16_supported()
     return "bf16" if fast else "fp32"
+
+
+@contextlib.contextmanager
+def step_settings() -> Iterator[None]:
+    """The same step in any grad mode or autocast of the caller's, on tuned, repeatable cuDNN kernels."""
+    with (
+        cudnn_switch("benchmark", True),
+        cudnn_switch("deterministic", True),
+        torch.enable_grad(),
+        without_autocast(),
+    ):
+        yield
 
 
 class LossScale:

@@ -1,21 +1,21 @@
 """The engine inside a user's own training loop."""
 
-import dataclasses
 import functools
 from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
 
-from fastcore_at.engine.engine import Engine
-from fastcore_at.engine.inputs import check_index, check_types, check_values
+from fastcore_at.engine.engine import Engine, Feed
+from fastcore_at.engine.inputs import check_index, check_types, check_values, unwrapped
 from fastcore_at.engine.layout import probe
-from fastcore_at.engine.options import EngineOptions, Extent
+from fastcore_at.engine.options import read_options
+from fastcore_at.engine.ranks import Ranks
 from fastcore_at.errors import InputError
-from fastcore_at.loaders.resident import Drawn
-from fastcore_at.methods import Method, create_method, find_method
-from fastcore_at.options import convert_all, option_types
+from fastcore_at.loaders.training_feed import Drawn
+from fastcore_at.methods import Method
 
 
 class _Inputs:
@@ -59,10 +59,8 @@ class Step(Engine):
         if shape not in self._probed:
             sample = x[:2].detach().to(self.device, self.dtype)
             probed = probe(self.model, sample)
-            if self.extent.samples and not self.extent.batches_per_epoch:
-                self.extent = dataclasses.replace(
-                    self.extent, batches_per_epoch=-(-self.extent.samples // len(x))
-                )
+            if not self._probed:
+                self.extent = self.extent.with_batches_of(sum(self.ranks.each(len(x))))
             self.begin(sample, len(x))
             self._probed[shape] = probed
         layout, classes = self._probed[shape]
@@ -79,6 +77,17 @@ class Step(Engine):
         for _ in range(self.method.updates_per_batch() - 1):
             self.prepare(inputs, len(x))()
         return self.metrics.last_step()
+
+    def _key_for(self, feed: Feed, size: int, name: str) -> tuple[object, ...]:
+        """A user's ranks may differ in their batch's size, or change their model at different times."""
+        key, ranks = super()._key_for(feed, size, name), self.ranks
+        if not ranks.joined:
+            return key
+        told = [0] * (2 * ranks.world)
+        told[ranks.rank :: ranks.world] = size, abs(hash(key)) >> 1
+        told = ranks.most(*told)
+        ranks.sizes = told[: ranks.world]
+        return *key, *told
 
     def close_epoch(self, held_out: Iterable[tuple[Tensor, Tensor]] = ()) -> dict[str, Any]:
         """Call after each epoch, with batches (x, y) that are not trained on. Returns the method's log.
@@ -112,13 +121,9 @@ def make_step(
 
     `options` are the method's (eps, init, ...), the engine's (precision, clip_norm, features, fuse, fp8,
     capture) and facts of the run that some methods need (samples, epochs, batches_per_epoch).
+    With a DistributedDataParallel model, all its ranks take each step together.
     Without `seed`, the attack's noise is seeded from PyTorch's generator.
     """
-    cls = find_method(method)
-    of_engine, of_extent = option_types(EngineOptions), option_types(Extent)
-    options = convert_all(options, cls.option_types() | of_engine | of_extent)
-    engine_options = EngineOptions(**{key: options.pop(key) for key in of_engine if key in options})
-    extent = Extent(**{key: options.pop(key) for key in of_extent if key in options})
-    seed = int(torch.randint(2**62, (), device="cpu")) if seed is None else seed
-    method_object = create_method(cls, **options)
-    return Step(model, optimizer, method_object, engine_options, seed, extent, check_inputs=check_inputs)
+    parts = read_options(method, seed, options)
+    ranks = Ranks(model.process_group if isinstance(model, DistributedDataParallel) else None)
+    return Step(unwrapped(model), optimizer, *parts, ranks, check_inputs=check_inputs)

@@ -2,7 +2,7 @@
 
 import contextlib
 import itertools
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Collection, Hashable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -10,6 +10,8 @@ from torch import Tensor, nn
 
 from fastcore_at.engine.perturbation import Perturbation
 from fastcore_at.engine.precision import LossScale
+from fastcore_at.engine.ranks import ALONE, Ranks
+from fastcore_at.engine.reduction import Reduction
 from fastcore_at.engine.weights import Flat, Layout, float_tensors
 from fastcore_at.errors import InputError
 from fastcore_at.kernels import sgd_average
@@ -28,10 +30,11 @@ class Update:
         loss_scale: LossScale | None,
         clip_norm: float,
         perturbs: bool = False,
+        ranks: Ranks = ALONE,
     ) -> None:
         self._model, self._optimizer = model, optimizer
         self._averages, self._loss_scale, self._clip_norm = averages, loss_scale, clip_norm
-        self._perturbs = perturbs
+        self._perturbs, self._ranks = perturbs, ranks
         self.is_perturbed = False
         self.average: Flat | None = None
         self._generation = 0
@@ -42,7 +45,7 @@ class Update:
         self._layout = layout = Layout(tensors)
         self.weights, self._gradient, self._velocity = layout.zeros(), layout.zeros(), layout.zeros()
         self._blend, self._scale = (self.weights.values.new_ones(()) for _ in range(2))
-        self._perturbation = Perturbation(layout, self.weights) if self._perturbs else None
+        self._perturbation = Perturbation(layout, self.weights, self._ranks) if self._perturbs else None
         self._rates: list[Tensor] = []
         self._sent_rates: dict[tuple[int, int], float] = {}
         self._generation += 1
@@ -120,6 +123,14 @@ class Update:
     def mutated(self) -> list[Tensor]:
         return [flat.values for flat in (self.weights, self._velocity, self._gradient, self.average) if flat]
 
+    def statistics(self) -> list[Tensor]:
+        """The saved buffers, which follow the parameters in the flat weights."""
+        names = [n for n, t in float_tensors(self._model).items() if not isinstance(t, nn.Parameter)]
+        return [self.weights.stretch(names[0], names[-1])] if names else []
+
+    def reduction(self, repeats: bool) -> Reduction:
+        return Reduction(self._ranks, self.trainable, self._gradient, repeats)
+
     @property
     def rate(self) -> Tensor:
         """The first group's learning rate."""
@@ -141,11 +152,11 @@ class Update:
             self._perturbation.remove()
         self.is_perturbed = False
 
-    def _runs(self, gradients: dict[str, Tensor]) -> Iterator[tuple[int | None, slice]]:
+    def _runs(self, stepped: Collection[str]) -> Iterator[tuple[int | None, slice]]:
         """The flat buffer, in stretches of one parameter group. None stands for no gradient."""
         spans = self._layout.spans
         for group, run in itertools.groupby(
-            spans, lambda name: self._groups[name] if name in gradients else None
+            spans, lambda name: self._groups[name] if name in stepped else None
         ):
             names = list(run)
             yield group, slice(spans[names[0]].start, spans[names[-1]].stop)
@@ -153,6 +164,8 @@ class Update:
     def descend(self, gradients: dict[str, Tensor]) -> None:
         """A step at the current rate and weight decay that leaves the optimiser and the average alone."""
         self._gradient.fill(gradients)
+        if self._ranks.joined:
+            self._ranks.add_up(self._gradient.values.mul_(self._ranks.share))
         if self._loss_scale is not None:
             self._gradient.values.div_(self._loss_scale.value).nan_to_num_(0, 0, 0)
         for group, span in self._runs(gradients):
@@ -161,11 +174,13 @@ class Update:
                 weights.addcmul_(self._gradient.values[span].addcmul_(weights, decay), rate, value=-1)
         self._remove_perturbation()
 
-    def apply(self, gradients: dict[str, Tensor], blend: Tensor | None) -> None:
-        """The part that a graph can hold. A parameter with no gradient is left alone, as in torch.optim."""
+    def take(self, gradients: dict[str, Tensor]) -> None:
         if len(gradients) < len(self._groups):
             self._gradient.values.zero_()
         self._gradient.fill(gradients)
+
+    def apply(self, stepped: Collection[str], blend: Tensor | None) -> None:
+        """The part that a graph can hold. A parameter with no gradient is left alone, as in torch.optim."""
         scale = self._gradient_scale()
         if not self._fused:
             if scale is not None:
@@ -174,7 +189,7 @@ class Update:
                 self._blend.copy_(blend)
             return
         # The average must not see perturbed weights, so it then has a launch of its own.
-        for group, span in self._runs(gradients):
+        for group, span in self._runs(stepped):
             average = self.average.values[span] if self.average and not self._perturbs else None
             if group is not None:
                 sgd_average(

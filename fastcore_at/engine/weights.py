@@ -92,6 +92,11 @@ class Flat:
             view.copy_(tensor.detach())
             tensor.data = view
 
+    def stretch(self, first: str, last: str) -> Tensor:
+        """The flat values from one tensor's start to another's end."""
+        end = self.views[last].storage_offset() + self.views[last].numel()
+        return self.values[self.views[first].storage_offset() : end]
+
     def fill(self, tensors: dict[str, Tensor]) -> None:
         """Copy in many tensors with few launches."""
         # One tensor of another layout would send the whole list down the slow path.

@@ -14,6 +14,7 @@ from fastcore_at.attacks.losses import margins
 from fastcore_at.attacks.oracle import Oracle, lengths
 from fastcore_at.engine.host_state import describe
 from fastcore_at.engine.precision import DTYPES
+from fastcore_at.engine.ranks import ALONE, Ranks
 from fastcore_at.errors import FastcoreError
 from fastcore_at.evaluation import oracles, reference
 from fastcore_at.evaluation.campaign import Campaign, Report
@@ -38,6 +39,7 @@ class Evaluator:
     """Keeps its graphs from call to call. `protocol` holds the precision and batch size that it chose.
 
     `most_slots` limits the default batch size. Without `fuse`, the search runs the model's own layers.
+    `ranks` divide the samples among them, and each gets the whole result.
     """
 
     def __init__(
@@ -48,7 +50,9 @@ class Evaluator:
         fuse: bool = True,
         capture: bool = True,
         most_slots: int = 2**20,
+        ranks: Ranks = ALONE,
     ) -> None:
+        self._ranks = ranks
         self.judge, self._fuse, self._captured, precision = judge, fuse, capture, protocol.precision
         with judge.sitting():
             self.gradient_fault, kept = oracles.try_backward(judge)
@@ -76,8 +80,8 @@ class Evaluator:
         )
         used: dict[str, Record] = {}
 
-        def report(name: str, stage: str, done: int, total: int, survivors: int) -> None:
-            on_progress(Progress(name, stage, done, total, survivors, len(labels)))
+        def report(name: str, stage: str, done: int, total: int, survivors: int, elsewhere: int = 0) -> None:
+            on_progress(Progress(name, stage, done, total, survivors + elsewhere, len(labels)))
 
         with self.judge.sitting():
             logits = self._clean_logits(labels, functools.partial(report, "clean", "clean"))
@@ -85,15 +89,21 @@ class Evaluator:
             for name in names:
                 alive, records, result.stages[name] = clean, [], []
                 if name == REFERENCE:
-                    records.append(self._run_reference(clean, ledger, functools.partial(report, name, name)))
+                    own = self._own(clean)
+                    told = functools.partial(report, name, name, elsewhere=int((clean & ~own).sum()))
+                    records.append(self._run_reference(own, ledger, told))
+                    self._merge(records[0])
                     alive = clean & ~records[0].broken
                     result.stages[name].append(
                         Stage(name, APGD.steps, 1, target_count(classes), int(alive.sum()))
                     )
                 for plan in [] if name == REFERENCE else plans_for(name, self.protocol, classes):
-                    campaign = Campaign(plan, self.judge, ledger, logits, alive, self.protocol.seed)
+                    own = self._own(alive)
+                    campaign = Campaign(plan, self.judge, ledger, logits, own, self.protocol.seed)
+                    told = functools.partial(report, name, plan.name, elsewhere=int((alive & ~own).sum()))
                     if self.protocol.eps > 0:
-                        campaign.run(*self._current_searchers(), functools.partial(report, name, plan.name))
+                        campaign.run(*self._current_searchers(), told)
+                    self._merge(campaign.record)
                     ledger.checkpoint(now=True)
                     used[plan.label] = campaign.record
                     records.append(campaign.record)
@@ -105,6 +115,14 @@ class Evaluator:
                     result.examples[name] = self._examples(alive, records)
         result.warnings.extend(attack_warnings(used))
         return result
+
+    def _own(self, alive: np.ndarray) -> np.ndarray:
+        """This rank's even share of the samples that are still to be attacked."""
+        return alive & (alive.cumsum() % self._ranks.world == self._ranks.rank)
+
+    def _merge(self, record: Record) -> None:
+        for other in self._ranks.each(record) if self._ranks.joined else ():
+            record.merge(other)
 
     def _current_searchers(self) -> tuple[Searcher | None, Searcher]:
         """The fast and the exact one. New ones, after a change to the model that a graph would miss."""
@@ -121,12 +139,13 @@ class Evaluator:
         return self._searchers[key]
 
     def _clean_logits(self, labels: Tensor, report: Report) -> Tensor:
+        own = torch.arange(len(labels)).tensor_split(self._ranks.world)[self._ranks.rank]
         parts, survivors = [], len(labels)
-        for index in torch.arange(len(labels)).split(self.exact_slots):
+        for index in own.split(self.exact_slots) if len(own) else ():
             parts.append(self.judge.logits(self.judge.images(index), self.exact_slots))
             survivors -= int((~(margins(parts[-1], labels[index]) > 0)).sum())
-            report(int(index[-1]) + 1, len(labels), survivors)
-        return torch.cat(parts)
+            report(int(index[-1] - own[0]) + 1, len(own), survivors)
+        return torch.cat([part for theirs in self._ranks.each(parts) for part in theirs])
 
     def _run_reference(self, alive: np.ndarray, ledger: Ledger, report: Report) -> Record:
         judge, threat = self.judge, Threat(self.protocol.eps, self.protocol.norm)

@@ -4,6 +4,7 @@ import contextlib
 import copy
 import itertools
 from collections.abc import Iterator
+from typing import Protocol, runtime_checkable
 
 import torch
 from torch import Tensor, nn
@@ -22,6 +23,19 @@ SMALLEST_BATCH = 2
 _SMALLEST_GPU_BATCH = 16
 
 
+@runtime_checkable
+class Images(Protocol):
+    """Stands for a tensor of images in [0, 1] that is too large to hold."""
+
+    device: torch.device
+
+    def __len__(self) -> int: ...
+
+    def __getitem__(self, index: Tensor) -> Tensor: ...
+
+    def fingerprint(self) -> str: ...
+
+
 class _OnCopy(nn.Module):
     """For a model that changes its input in place, as some do to normalise it."""
 
@@ -33,25 +47,27 @@ class _OnCopy(nn.Module):
         return self.model(images.clone())
 
 
-def device_of(model: nn.Module, x: Tensor) -> torch.device:
-    return next(itertools.chain(model.parameters(), model.buffers()), x).device
+def device_of(model: nn.Module, x: Tensor | Images) -> torch.device:
+    first = next(itertools.chain(model.parameters(), model.buffers()), None)
+    return x.device if first is None else first.device
 
 
 class Judge:
     """A model and the samples to score it on. These stay where they are, and come over batch by batch."""
 
-    def __init__(self, model: nn.Module, x: Tensor, y: Tensor) -> None:
-        model = plain(model)
+    def __init__(self, model: nn.Module, x: Tensor | Images, y: Tensor) -> None:
+        model, ends = plain(model), x[torch.tensor([0, len(x) - 1], device=x.device)]
+        self.shape = ends.shape[1:]
         tensors = list(float_tensors(model).values())
         self.device = device_of(model, x)
-        self.dtype = torch.promote_types((tensors[0] if tensors else x).dtype, torch.float32)
+        self.dtype = torch.promote_types((tensors[0] if tensors else ends).dtype, torch.float32)
         with torch.inference_mode(False):
             # Autograd cannot go through tensors that were made in inference mode.
             if any(t.is_inference() for t in tensors) or any(t.itemsize < 4 for t in model.parameters()):
                 model = copy.deepcopy(model).to(self.dtype)
             self.model, self.x, self.labels = model, x, y.to("cpu", torch.int64, copy=True)
         with self.sitting():
-            sample = x[[0, -1]].to(self.device, self.dtype)
+            sample = ends.to(self.device, self.dtype)
             self.layout, self.classes = probe(model, sample)
             model(given := sample.clone())
             # The attacks keep their iterates in the very tensors that the model is given.
@@ -60,7 +76,7 @@ class Judge:
             raise InputError(
                 "The model has one output. Give it a logit for each class, such as (0, z) for z."
             )
-        check_values(x, y, self.classes)
+        check_values(x if isinstance(x, Tensor) else ends, y, self.classes)
 
     @contextlib.contextmanager
     def sitting(self) -> Iterator[None]:

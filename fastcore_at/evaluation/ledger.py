@@ -43,6 +43,14 @@ class Record:
     def broken(self) -> np.ndarray:
         return self.winner < len(self.done)
 
+    def merge(self, other: "Record") -> None:
+        """Take in the verdicts that another rank has come to."""
+        self.examples |= {n: image for n, image in other.examples.items() if other.winner[n] < self.winner[n]}
+        np.minimum(self.winner, other.winner, out=self.winner)
+        self.done |= other.done
+        self.doubted |= other.doubted
+        self.blind |= other.blind
+
     def open_jobs(self, samples: np.ndarray) -> np.ndarray:
         """By run and sample, what is left to do for the `samples` that are True.
 
@@ -85,7 +93,9 @@ class StoredLedger(Ledger):
         self._path, self._saved_at = path, time.monotonic()
         self._facts = {
             "model": _digest(list(itertools.chain(judge.model.parameters(), judge.model.buffers()))),
-            "data": _digest([judge.x, judge.labels]),
+            "data": _digest([judge.x, judge.labels])
+            if isinstance(judge.x, Tensor)
+            else judge.x.fingerprint(),
             **{name: getattr(protocol, name) for name in ("eps", "norm", "seed", "precision")},
             "keep_examples": keeps_examples,
         }

@@ -112,7 +112,7 @@ def surrogate(judge: Judge, dtype: torch.dtype, fuse: bool) -> Surrogate | None:
 
 def default_slots(judge: Judge, sample_bytes: int) -> int:
     """`sample_bytes` is the memory that a slot's passes need."""
-    values = judge.x[0].numel()
+    values = judge.shape.numel()
     if judge.device.type != "cuda":
         return min(max(_CPU_SLOTS * _CIFAR_VALUES // values, 32), 512)
     # Networks for larger images stride sooner, so their work grows more slowly than the pixels.

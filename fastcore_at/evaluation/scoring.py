@@ -12,9 +12,10 @@ from torch import Tensor, nn
 from fastcore_at.attacks import Threat
 from fastcore_at.engine.capture import generator_states, restore_generators
 from fastcore_at.engine.inputs import check_types
+from fastcore_at.engine.ranks import ALONE, Ranks
 from fastcore_at.evaluation import reference
 from fastcore_at.evaluation.evaluator import Evaluator, OnProgress
-from fastcore_at.evaluation.judge import Judge, device_of
+from fastcore_at.evaluation.judge import Images, Judge, device_of
 from fastcore_at.evaluation.ledger import Ledger, StoredLedger
 from fastcore_at.evaluation.masking import model_warnings
 from fastcore_at.evaluation.protocol import read_protocol
@@ -26,7 +27,7 @@ logger = logging.getLogger("fastcore_at")
 
 def evaluate(
     model: nn.Module,
-    x: Tensor,
+    x: Tensor | Images,
     y: Tensor,
     attacks: str | Iterable[str] = ("clean", "pgd-10"),
     *,
@@ -40,26 +41,32 @@ def evaluate(
     keep_examples: bool = False,
     resume: str | Path | None = None,
     on_progress: OnProgress = lambda progress: None,
+    ranks: Ranks = ALONE,
 ) -> Evaluation:
     """Score `model` on images `x` in [0, 1]. Its mode, gradients and statistics are left as they were.
 
     eps defaults to 8/255 (0.5 for L2) and the step to eps/4. `restarts` is for single attacks: the suites
     keep their one. `precision` is that of the search; every score is taken on the plain model, in fp32.
     Progress is saved in the file `resume`, and taken up from there. The file is left in place.
+    `ranks`, given the same model and samples, divide the work. Each then has its own `resume` file.
     """
     names = attack_names(attacks)
     package = reference.describe() if REFERENCE in names else None
-    x, y = torch.as_tensor(x).detach(), torch.as_tensor(y)
-    check_types(x, y)
+    y = torch.as_tensor(y)
+    if not isinstance(x, Images):
+        check_types(x := torch.as_tensor(x).detach(), y)
+    shape = x[torch.zeros(1, dtype=torch.int64, device=x.device)].shape[1:]
+    if resume is not None and not ranks.leads:
+        resume = f"{resume}-{ranks.rank}"
     given = {"eps": eps, "norm": norm, "step_size": step_size, "restarts": restarts, "seed": seed}
-    protocol = read_protocol({**given, "batch_size": batch_size, "precision": precision}, x[0].numel())
+    protocol = read_protocol({**given, "batch_size": batch_size, "precision": precision}, shape.numel())
     threat = Threat(protocol.eps, protocol.norm)
 
     with _own_random_numbers(protocol.seed, device_of(model, x)):
         judge = Judge(model, x, y)
         if package:
-            reference.check_supported(x.shape[1:], threat, judge.classes)
-        evaluator = Evaluator(judge, protocol)
+            reference.check_supported(shape, threat, judge.classes)
+        evaluator = Evaluator(judge, protocol, ranks=ranks)
         ledger, early = Ledger(keep_examples), []
         with judge.sitting():
             if resume is not None:

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from fastcore_at.methods.attacked import Attack, Attacked
-from fastcore_at.methods.batch import Batch, Clock, known
+from fastcore_at.methods.batch import Batch, Clock
 from fastcore_at.methods.network import Network
 from fastcore_at.methods.sources import OWN_START
 from fastcore_at.methods.state import State, Task
@@ -36,7 +36,7 @@ class Atta(Attacked):
         """Each sample's perturbation on the padded canvas, as rows of pixels."""
         channels, height, width = task.shape
         pixels = (height + 2 * task.pad) * (width + 2 * task.pad)
-        return {"canvas": task.zeros(known(task.samples, "samples"), pixels, channels)}
+        return {"canvas": task.for_each_sample(pixels, channels)}
 
     def program(self, clock: Clock[int]) -> str:
         return "reset" if clock.epoch == 0 or (clock.epoch + 1) % self.reset_every == 0 else "main"

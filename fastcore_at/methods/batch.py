@@ -12,6 +12,7 @@ from torch.nn import functional as F
 from fastcore_at.attacks import Noise
 from fastcore_at.errors import InputError
 from fastcore_at.kernels.gather import Crop
+from fastcore_at.methods.whole import UNDIVIDED, Whole
 
 Time = TypeVar("Time", int, Tensor)
 
@@ -19,7 +20,9 @@ Time = TypeVar("Time", int, Tensor)
 def known(value: int | None, name: str) -> int:
     """A fact about the run, which `train` always knows and a user's own loop must state."""
     if value is None:
-        raise InputError(f"This method needs to know the run's {name}. Pass {name}= to make_step.")
+        raise InputError(
+            f"This method needs to know the run's {name}. Pass {name}= to make_step or make_loss."
+        )
     return value
 
 
@@ -71,6 +74,8 @@ class Batch:
     crop: Crop | None = None
     mixture: Mixture | None = None
     classes: int | None = None
+    whole: Whole = UNDIVIDED
+    """For sums and means over the batch that feed the state, since `x` may be only a part of it."""
 
     @property
     def samples(self) -> Tensor:

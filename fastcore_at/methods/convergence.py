@@ -31,11 +31,11 @@ class Smooth(FastAtProtocol):
     def steadied(self, outcome: Outcome, logits: Tensor, batch: Batch) -> Outcome:
         reference, clock = self.cross_entropy(logits, batch), batch.clock
         mean, total, count = (batch.state[name] for name in ("mean", "total", "count"))
-        new_epoch = clock.batch == 0
+        seen, new_epoch = batch.whole.mean(reference.detach()), clock.batch == 0
         mean.copy_(torch.where(new_epoch, total / count.clamp_min(1), mean))
-        total.mul_(~new_epoch).add_(reference.detach(), alpha=len(logits))
+        total.mul_(~new_epoch).add_(seen, alpha=len(logits))
         count.mul_(~new_epoch).add_(len(logits))
-        gap = reference.detach() - mean
+        gap = seen - mean
         active = (
             (gap.abs() > self.tolerance)
             & (clock.epoch >= 2)

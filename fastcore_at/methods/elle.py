@@ -55,7 +55,7 @@ class Elle(Attacked):
         weight = batch.state["weight"] if self.adaptive else self.linearity_weight or 0.0
         outcome = super().fit(network, batch, attack).plus("nonlinearity", error, weight)
         if self.adaptive:
-            self._adapt(error.detach(), **batch.state)
+            self._adapt(batch.whole.mean(error.detach()), **batch.state)
         return outcome
 
     def _adapt(self, error: Tensor, weight: Tensor, count: Tensor, mean: Tensor, squares: Tensor) -> None:

@@ -147,7 +147,7 @@ class Las(MultiStep):
             weight.data = weight.detach().contiguous(memory_format=torch.channels_last)
         decay = _STRATEGY_DECAY if self.strategy_momentum else 0.0
         state["strategy"] = SgdLearner(
-            module, self.strategy_lr, decay, self.strategy_momentum, _STRATEGY_CLIP
+            module, self.strategy_lr, decay, task.whole, self.strategy_momentum, _STRATEGY_CLIP
         )
         counters = {name: task.zeros() for name in ("peak_rate", "baseline", "strategy_steps")}
         return state | counters | {"rewards": task.zeros(2).double()}
@@ -162,7 +162,7 @@ class Las(MultiStep):
 
     def attack(self, network: Network, batch: Batch) -> Examples:
         choice = self._choose(network, batch)
-        self.heads().tally(choice, batch.state)
+        self.heads().tally(choice, batch)
         examples = self._carry_out(network, batch, choice)
         if not self.clip_to_eps:
             return examples
@@ -208,7 +208,8 @@ class Las(MultiStep):
     def _advantages(self, strengths: Tensor, foresight: Tensor, batch: Batch) -> Tensor:
         """What each sample's choice is credited with."""
         cap, state = self.strength_cap or torch.inf, batch.state
-        reward = self.strength_weight * strengths.mean().clamp(max=cap) + foresight
+        strength, foresight = batch.whole.mean(strengths.mean()), batch.whole.mean(foresight)
+        reward = self.strength_weight * strength.clamp(max=cap) + foresight
         state["rewards"].add_(torch.stack((reward, torch.ones_like(reward))))
         seen = state["strategy_steps"].add_(1)
         if self.estimator == "published":
@@ -216,7 +217,7 @@ class Las(MultiStep):
         # The look-ahead depends on every choice at once, so only its running mean can be taken off.
         own, surprise = strengths.clamp(max=cap), foresight - state["baseline"]
         state["baseline"].addcmul_(surprise, seen.reciprocal().clamp_(min=_BASELINE_BLEND))
-        return self.strength_weight * (own - own.mean()) + surprise * (seen > 1)
+        return self.strength_weight * (own - batch.whole.mean(own.mean())) + surprise * (seen > 1)
 
     def _look_ahead(self, network: Network, tried: Batch, judged: Batch, examples: Examples) -> Tensor:
         """Alpha L2 + beta L3: how the classifier would do after one step on `examples`."""

@@ -6,10 +6,12 @@ import torch
 from torch import Tensor, nn
 from torch.optim.adam import adam
 
+from fastcore_at.methods.whole import Whole
+
 
 class Learner:
-    def __init__(self, module: nn.Module, lr: float, weight_decay: float) -> None:
-        self.module, self._lr, self._weight_decay = module, lr, weight_decay
+    def __init__(self, module: nn.Module, lr: float, weight_decay: float, whole: Whole) -> None:
+        self.module, self._lr, self._weight_decay, self._whole = module, lr, weight_decay, whole
         self.parameters: list[Tensor] = list(module.parameters())
         self._kept: dict[str, list[Tensor]] = {}
 
@@ -18,9 +20,11 @@ class Learner:
         return self._kept.setdefault(kind, list(tensors))
 
     def _finite(self, gradients: Sequence[Tensor]) -> list[Tensor]:
-        """Fused kernels want each gradient laid out as its parameter. An fp16 overflow counts as 0."""
+        """The whole batch's, laid out as the parameters for fused kernels. An fp16 overflow counts as 0."""
         pairs = zip(gradients, self.parameters, strict=True)
-        return [torch.nan_to_num(g, 0, 0, 0, out=torch.empty_like(p)) for g, p in pairs]
+        finite = [torch.nan_to_num(g, 0, 0, 0, out=torch.empty_like(p)) for g, p in pairs]
+        self._whole.average(finite, finite[0].dtype)
+        return finite
 
     def tensors(self) -> dict[str, Tensor]:
         names = [name for name, _ in self.module.named_parameters()]
@@ -32,8 +36,8 @@ class Learner:
 
 
 class AdamLearner(Learner):
-    def __init__(self, module: nn.Module, lr: float, weight_decay: float) -> None:
-        super().__init__(module, lr, weight_decay)
+    def __init__(self, module: nn.Module, lr: float, weight_decay: float, whole: Whole) -> None:
+        super().__init__(module, lr, weight_decay, whole)
         self._means = self._keep("adam.mean", [torch.zeros_like(p) for p in self.parameters])
         self._squares = self._keep("adam.square", [torch.zeros_like(p) for p in self.parameters])
         self._steps = self._keep("adam.step", [p.new_zeros((), dtype=torch.float32) for p in self.parameters])
@@ -59,9 +63,15 @@ class SgdLearner(Learner):
     """The gradients are first clipped, together, to the length `clip_norm`."""
 
     def __init__(
-        self, module: nn.Module, lr: float, weight_decay: float, momentum: float, clip_norm: float
+        self,
+        module: nn.Module,
+        lr: float,
+        weight_decay: float,
+        whole: Whole,
+        momentum: float,
+        clip_norm: float,
     ) -> None:
-        super().__init__(module, lr, weight_decay)
+        super().__init__(module, lr, weight_decay, whole)
         self._momentum, self._clip_norm = momentum, clip_norm
         if momentum:
             self._velocity = self._keep("sgd.velocity", [torch.zeros_like(p) for p in self.parameters])

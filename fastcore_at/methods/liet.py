@@ -63,7 +63,7 @@ class Liet(FastAtProtocol):
             blanks = torch.cat([torch.full_like(x[:1], 0.5)] * len(patterns))
             grey = dataclasses.replace(batch, x=blanks, y=classes, mixture=None)
             slope, _ = network.gradient(lambda out: self.cross_entropy(out.logits, grey), grey.x, mode="eval")
-            torch.mul(slope.sign(), self.eps, out=patterns)
+            torch.mul(batch.whole.mean(slope).sign(), self.eps, out=patterns)
         share, coin = noise.uniform(x, 2)
         blank = torch.zeros_like(x)
         replaced = noise.around(blank + 0.5, "uniform", 0.5) < 0.1 + 0.4 * share

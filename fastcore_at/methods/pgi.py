@@ -18,10 +18,10 @@ from fastcore_at.options import NonNegative, Whole
 Prior = Literal["mep", "ep", "bp"]
 
 
-def batch_normalized(gradient: Tensor) -> Tensor:
+def batch_normalized(gradient: Tensor, batch: Batch) -> Tensor:
     """Over the L1 norm of the whole batch, as the sources have it. An fp16 overflow counts as 0."""
     gradient = gradient.nan_to_num(0, 0, 0)
-    return gradient / torch.linalg.vector_norm(gradient, 1).clamp_min(1e-30)
+    return gradient / batch.whole.sum(torch.linalg.vector_norm(gradient, 1)).clamp_min(1e-30)
 
 
 class PriorStart(Attacked):
@@ -43,7 +43,7 @@ class PriorStart(Attacked):
 
     def create_state(self, task: Task) -> State:
         if self.prior == "bp":
-            return {"start": task.images(task.batch_size)}
+            return {"start": task.image_for_each_place()}
         return {
             name: task.image_for_each_sample() for name in ("start", "momentum")[: 1 + (self.prior == "mep")]
         }
@@ -64,7 +64,7 @@ class PriorStart(Attacked):
         attack = super().attack(network, batch)
         following = attack.point
         if self.prior == "mep":
-            momentum = batch_normalized(attack.gradient)
+            momentum = batch_normalized(attack.gradient, batch)
             if batch.program != "reset":
                 momentum.add_(read_images(batch.state["momentum"], batch.samples), alpha=self.prior_momentum)
             write_images(batch.state["momentum"], batch.samples, momentum)

@@ -1,7 +1,7 @@
 """What a method can keep between steps: tensors, an image for each sample, and networks of its own."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor, nn
@@ -10,6 +10,7 @@ from fastcore_at.attacks import Noise
 from fastcore_at.errors import InputError
 from fastcore_at.methods.batch import known
 from fastcore_at.methods.learners import AdamLearner, Learner
+from fastcore_at.methods.whole import UNDIVIDED, Whole
 
 
 @dataclass(frozen=True)
@@ -24,6 +25,9 @@ class Task:
     features: int | None = None
     samples: int | None = None
     pad: int = 0
+    whole: Whole = UNDIVIDED
+    by_sample: list[Tensor] = field(default_factory=list)
+    by_place: list[Tensor] = field(default_factory=list)
 
     def zeros(self, *shape: int) -> Tensor:
         return torch.zeros(shape, device=self.noise.key.device, dtype=self.dtype)
@@ -32,11 +36,21 @@ class Task:
         """`count` blank images, channels-last as batches are."""
         return self.zeros(count, *self.shape[1:], self.shape[0]).movedim(-1, 1)
 
+    def for_each_sample(self, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
+        """A row for each training sample. A step may change only the rows of `batch.samples`."""
+        self.by_sample.append(self.zeros(known(self.samples, "samples"), *shape).to(dtype or self.dtype))
+        return self.by_sample[-1]
+
     def image_for_each_sample(self) -> Tensor:
-        return self.images(known(self.samples, "samples"))
+        return self.for_each_sample(*self.shape[1:], self.shape[0]).movedim(-1, 1)
+
+    def image_for_each_place(self) -> Tensor:
+        """For what each place in a batch hands on to the same place in the next."""
+        self.by_place.append(self.images(self.batch_size))
+        return self.by_place[-1]
 
     def learner(self, module: nn.Module, lr: float, weight_decay: float = 0.0) -> AdamLearner:
-        return AdamLearner(self.placed(module), lr, weight_decay)
+        return AdamLearner(self.placed(module), lr, weight_decay, self.whole)
 
     def placed(self, module: nn.Module) -> nn.Module:
         return module.to(self.noise.key.device, self.dtype)

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from fastcore_at.attacks import Noise
+from fastcore_at.methods.batch import Batch
 from fastcore_at.methods.state import State, Task
 
 
@@ -62,9 +63,10 @@ class Heads:
     def tallies(self, task: Task) -> State:
         return {name: task.zeros(self.width).double() for name in ("chosen", "entropy")}
 
-    def tally(self, choice: Choice, state: Mapping[str, Any]) -> None:
-        state["chosen"].add_(choice.chosen.sum(0))
-        state["entropy"].sub_((choice.log_probabilities.exp() * choice.log_probabilities).sum(0))
+    def tally(self, choice: Choice, batch: Batch) -> None:
+        logarithms, total = choice.log_probabilities, batch.whole.sum
+        batch.state["chosen"].add_(total(choice.chosen.sum(0)))
+        batch.state["entropy"].sub_(total((logarithms.exp() * logarithms).sum(0)))
 
     def report(self, state: Mapping[str, Any], shown: Choice | None) -> dict[str, Any]:
         """Each head's histogram and mean entropy since the last report, and its choices for `shown`."""
@@ -72,7 +74,11 @@ class Heads:
         report: dict[str, dict[str, Any]] = {}
         for name, head in self._heads.items():
             entropy = float(entropies[name].sum() / counts[name].sum())
-            report[name] = {"values": head.values, "counts": counts[name].long().tolist(), "entropy": entropy}
+            report[name] = {
+                "values": head.values,
+                "counts": counts[name].round().long().tolist(),
+                "entropy": entropy,
+            }
             if shown is not None:
                 odds = self._split(shown.log_probabilities)[name].exp()
                 drawn = self._split(shown.chosen)[name].argmax(1).tolist()

@@ -52,8 +52,9 @@ class Uap(FastAtProtocol):
 
         # A product, not a scatter: atomic adds would not repeat from run to run.
         members = (torch.arange(len(patterns), device=slots.device)[:, None] == slots).to(start.dtype)
-        counts = members.sum(1, keepdim=True)
-        means = members / counts.clamp_min(1) @ batch_normalized(attack.gradient).movedim(1, -1).flatten(1)
+        counts = batch.whole.sum(members.sum(1, keepdim=True))
+        gradients = batch_normalized(attack.gradient, batch).movedim(1, -1).flatten(1)
+        means = batch.whole.sum(members / counts.clamp_min(1) @ gradients)
         present = per_sample(counts > 0, patterns)
         moved = torch.add(
             means.view_as(momenta.movedim(1, -1)).movedim(-1, 1), momenta, alpha=self.pattern_momentum

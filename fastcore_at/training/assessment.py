@@ -10,6 +10,8 @@ from typing import Any
 
 import fastcore_at
 from fastcore_at.attacks import DEFAULT_EPS
+from fastcore_at.engine.launcher import joined, own_device
+from fastcore_at.engine.ranks import Ranks
 from fastcore_at.errors import InputError
 from fastcore_at.evaluation import Progress, attack_names, evaluate, reference
 from fastcore_at.evaluation.protocol import Protocol, read_protocol
@@ -17,7 +19,7 @@ from fastcore_at.evaluation.suites import REFERENCE
 from fastcore_at.models.checkpoint import Card
 from fastcore_at.options import convert_all, option_types
 from fastcore_at.training import results
-from fastcore_at.training.splits import as_tensors
+from fastcore_at.training.images import for_scoring
 from fastcore_at.training.subject import Subject, open_subject
 
 logger = logging.getLogger("fastcore_at")
@@ -35,7 +37,24 @@ def assess(
     """The scores, with how they were obtained. The same call again resumes an unfinished evaluation.
 
     `options` are those of `open_subject` and of `evaluate`. eps and the norm default to those of training.
+    Under torchrun the ranks divide the samples, and rank 0 stores the result.
     """
+    device = own_device(options.pop("device", "auto"))
+    with joined(device) as ranks:
+        return _assess(
+            source, attacks, out, save_examples, on_progress, {**options, "device": str(device)}, ranks
+        )
+
+
+def _assess(
+    source: str | Path,
+    attacks: str,
+    out: Path | None,
+    save_examples: Path | None,
+    on_progress: Callable[[Progress], None],
+    options: dict[str, Any],
+    ranks: Ranks,
+) -> dict[str, Any]:
     names, kinds = attack_names(attacks), option_types(Protocol)
     given = {key: value for key in kinds if (value := options.pop(key, None)) is not None}
     given = convert_all(given, kinds)
@@ -50,19 +69,23 @@ def assess(
 
     # Verdicts do not depend on the batch size, so a run that ran out of memory resumes with a smaller one.
     settings = {key: value for key, value in protocol.items() if key != "batch_size"}
-    place = _place(subject, out, {**settings, "attacks": sorted(names), "reference": citation})
+    settings |= {"attacks": sorted(names), "reference": citation}
+    if any(other != subject.identity | settings for other in ranks.each(subject.identity | settings)):
+        raise InputError("The ranks were given different weights, images or options. All need the same.")
+    place = _place(subject, out, settings)
     if keep := save_examples is not None:
         results.make_writable(save_examples.parent)
     if place and place.progress(keep).exists():
         logger.warning("Resuming from %s.", place.progress(keep))
     result = evaluate(
         subject.model,
-        *as_tensors(subject.images),
+        *for_scoring(subject.images),
         names,
         **protocol,
         keep_examples=keep,
         resume=place.progress(keep) if place else None,
         on_progress=on_progress,
+        ranks=ranks,
     )
     report = {
         "format_version": results.FORMAT_VERSION,
@@ -74,9 +97,11 @@ def assess(
         "version": fastcore_at.__version__,
         "date": datetime.datetime.now(datetime.UTC).isoformat(timespec="milliseconds"),
     }
-    if save_examples is not None:
+    # No rank may still be writing its progress when those files are removed.
+    ranks.most(0)
+    if save_examples is not None and ranks.leads:
         results.save_examples(save_examples, result, report)
-    if place:
+    if place and ranks.leads:
         place.finish(report)
     return report
 

@@ -67,11 +67,17 @@ def stored_config(run: Run) -> dict[str, Any] | None:
     return None
 
 
-def check_same_run(run: Run, values: Mapping[str, Any], identity: Mapping[str, str]) -> None:
+def check_same_run(
+    run: Run, values: Mapping[str, Any], identity: Mapping[str, str], defaults: Mapping[str, Any]
+) -> None:
+    """A setting that the stored run lacks is newer than it, and counts as its entry in `defaults`."""
     if (stored := stored_config(run)) is None:
         return
     now = json.loads(json.dumps({"format_version": FORMAT_VERSION, **values}))
     was = stored.pop("identity")
+    # TOML has no None, so a key that is None now may have been left out for that reason.
+    added = [key for key in now if key not in stored and now[key] is not None]
+    stored |= json.loads(json.dumps({key: defaults.get(key) for key in added}, default=str))
     changes = [
         f"{key} ({stored.get(key)} there, {now.get(key)} now)"
         for key in now | stored

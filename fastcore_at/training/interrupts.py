@@ -3,8 +3,13 @@
 import contextlib
 import signal
 import threading
+import time
 from collections.abc import Iterator
 from types import FrameType
+
+from fastcore_at.engine.ranks import Ranks
+
+_POLL_SECONDS, _MOST_STEPS_BETWEEN_POLLS = 0.5, 64
 
 
 @contextlib.contextmanager
@@ -31,3 +36,23 @@ def deferred_signals() -> Iterator[list[int]]:
             signal.signal(number, handler or signal.SIG_DFL)
     if received:
         signal.raise_signal(received[0])
+
+
+class Poll:
+    """Signals and clocks differ from rank to rank. This makes all ranks act on them at the same step."""
+
+    def __init__(self, ranks: Ranks) -> None:
+        self._ranks, self._interval, self._left, self._at = ranks, 1, 1, time.perf_counter()
+
+    def __call__(self, *wishes: bool) -> list[bool]:
+        """Whether any rank has each wish. Asking them takes time, so most calls just say no."""
+        if not self._ranks.joined:
+            return list(wishes)
+        self._left -= 1
+        if self._left:
+            return [False] * len(wishes)
+        fitting = int(self._interval * _POLL_SECONDS / (time.perf_counter() - self._at))
+        proposed = max(min(fitting, 2 * self._interval, _MOST_STEPS_BETWEEN_POLLS), 1)
+        shortest, *wished = self._ranks.most(-proposed, *wishes)
+        self._interval, self._left, self._at = -shortest, -shortest, time.perf_counter()
+        return list(map(bool, wished))

@@ -10,13 +10,12 @@ from torch.utils._pytree import tree_map_only
 
 from fastcore_at.engine.averaging import is_warm
 from fastcore_at.errors import FastcoreError
-from fastcore_at.loaders.resident import batch_sizes
 from fastcore_at.models.checkpoint import Card, save_checkpoint
 from fastcore_at.training import validation
+from fastcore_at.training.feeding import Feeding
 from fastcore_at.training.folder import Run, finite_or_none, write_history
-from fastcore_at.training.interrupts import deferred_signals
+from fastcore_at.training.interrupts import Poll, deferred_signals
 from fastcore_at.training.progress import Display, Pace, clock, training_summary
-from fastcore_at.training.schedule import rates_at
 from fastcore_at.training.settings import Settings
 from fastcore_at.training.state import State
 from fastcore_at.training.validation import ROBUST, WATCHED, Validator, rank
@@ -48,6 +47,7 @@ class Loop:
         run: Run,
         settings: Settings,
         state: State,
+        feeding: Feeding,
         card: Card,
         validator: Validator,
         display: Display,
@@ -56,13 +56,12 @@ class Loop:
         self._held_out = held_out
         self._run, self._settings, self._state, self._card = run, settings, state, card
         self._engine, self._validator, self._display = state.engine, validator, display
-        replays = range(self._engine.method.updates_per_batch())
-        self._sizes = [
-            size for size in batch_sizes(len(state.feed.order), settings.batch_size) for _ in replays
-        ]
-        self._total = len(self._sizes) * settings.epochs
+        self._feeding, self._timetable, self._ranks = feeding, feeding.timetable, state.engine.ranks
         # The checkpoint is the record of its own score, so a crash between two writes cannot part them.
-        self._best = rank(run.best.validation) if run.tensors_path("best").exists() else None
+        self._best = self._ranks.lead(
+            lambda: rank(run.best.validation) if run.tensors_path("best").exists() else None
+        )
+        self._poll = Poll(self._ranks)
         self._signals: list[int] = []
         self._saved_at, self._saving_seconds = time.perf_counter(), 0.0
 
@@ -72,7 +71,7 @@ class Loop:
         with deferred_signals() as self._signals:
             try:
                 with self._display.showing(
-                    Pace(self._total, settings.epochs, settings.validations or 1), settings.batch_size
+                    Pace(self._timetable.total, settings.epochs, settings.validations or 1)
                 ):
                     while len(log.rows) < settings.epochs:
                         self._train_epoch(len(log.rows))
@@ -84,17 +83,23 @@ class Loop:
         raise stopped
 
     def _train_epoch(self, epoch: int) -> None:
-        engine, state = self._engine, self._state
-        position = engine.steps - epoch * len(self._sizes)
-        if position == 0:
-            state.feed.shuffle(self._settings.seed, epoch)
-        self._display.begin(f"epoch {epoch + 1}/{self._settings.epochs}")
-        (group,) = state.optimizer.param_groups
+        engine, state, timetable = self._engine, self._state, self._timetable
+        positions = range(engine.steps - timetable.first_steps[epoch], timetable.length(epoch))
+        if not positions:
+            # The run stopped while it closed this epoch.
+            return
+        feed = self._feeding.begin(epoch, positions.start)
+        self._display.begin(f"epoch {epoch + 1}/{self._settings.epochs}", feed.order.batch_size)
         earlier, started = state.log.epoch_seconds, time.perf_counter()
-        for size in self._sizes[position:]:
-            group["lr"], momentum = rates_at(self._settings, engine.steps, self._total)
-            group |= {"betas": (momentum, group["betas"][1])} if "betas" in group else {"momentum": momentum}
-            engine.prepare(state.feed, size)()
+        for position in positions:
+            rate, momentum = timetable.rates(engine.steps)
+            for group in state.optimizer.param_groups:
+                pull = (
+                    {"betas": (momentum, group["betas"][1])} if "betas" in group else {"momentum": momentum}
+                )
+                group.update(pull, lr=rate)
+            feed.ready(batch := position // timetable.replays)
+            engine.prepare(feed, feed.order.sizes[batch])()
             self._after_step()
             self._after_step = lambda: None
             self._display.stepped(engine.steps, epoch, engine.metrics)
@@ -111,14 +116,14 @@ class Loop:
         row: dict[str, Any] = {
             "epoch": epochs_done,
             "step": engine.steps,
-            "lr": rates_at(self._settings, engine.steps - 1, self._total)[0],
+            "lr": self._timetable.rates(engine.steps - 1)[0],
             "train": {name: finite_or_none(value) for name, value in means.items()},
             "attack_success_rate": 100 - means["accuracy"],
             "average_updates": int(engine.average_updates),
             "seconds": log.epoch_seconds,
             **({"method": log.review} if log.review else {}),
         }
-        speed = f"{sum(self._sizes) / log.epoch_seconds:,.0f} img/s"
+        speed = f"{int(engine.metrics.samples) / log.epoch_seconds:,.0f} img/s"
         line = f"epoch {epochs_done}/{self._settings.epochs}  loss {means['loss']:.3f}"
         line += f"  {training_summary(means)}  {speed}"
         row |= self._inspect(epochs_done)
@@ -140,9 +145,9 @@ class Loop:
                 "but not ten. The best checkpoint so far is kept.",
                 alarm=True,
             )
-        write_history(self._run, log.rows)
+        self._ranks.lead(lambda: write_history(self._run, log.rows))
         cheap = self._saving_seconds <= _SAVING_SHARE * (time.perf_counter() - self._saved_at)
-        if cheap or epochs_done == self._settings.epochs:
+        if all(self._ranks.each(cheap)) or epochs_done == self._settings.epochs:
             self._save()
 
     def _inspect(self, epochs_done: int) -> dict[str, Any]:
@@ -153,7 +158,7 @@ class Loop:
         found: dict[str, Any] = {"collapsed": bool(rows and rows[-1]["collapsed"])}
         if not due and settings.watch_samples:
             attacks, samples = ("fgsm", WATCHED), settings.watch_samples
-            scores = self._validator.score(self._weights("live"), attacks, samples, self._save_if_due)
+            scores = self._validator.score(self._weights("live"), attacks, samples, self._between_batches)
             found["watch"] = _watch(scores, WATCHED, samples)
             due = validation.has_collapsed(scores["fgsm"], scores[WATCHED]) and not found["collapsed"]
         if due:
@@ -169,7 +174,7 @@ class Loop:
         how = {**self._card.validation, "balanced": self._validator.balanced}
         attacks = {"live": ("clean", "fgsm", ROBUST), "average": ("clean", ROBUST)}
         scores = {
-            kind: self._validator.score(self._weights(kind), attacks[kind], None, self._save_if_due)
+            kind: self._validator.score(self._weights(kind), attacks[kind], None, self._between_batches)
             for kind in (["live", "average"] if int(self._engine.average_updates) else ["live"])
         }
         kind = validation.better_of(scores, how["samples"], strictly=self._settings.select_on == "test")
@@ -184,14 +189,21 @@ class Loop:
         return self._engine.averaged_state_dict(self._state.model)
 
     def _write(self, name: str, kind: str, weights: Mapping[str, Tensor], scores: dict[str, Any]) -> None:
-        epoch = round(self._engine.steps / len(self._sizes), 3)
+        epoch = round(self._timetable.epochs_after(self._engine.steps), 3)
         card = dataclasses.replace(self._card, weights=kind, epoch=epoch, validation=scores)
-        save_checkpoint(self._run.tensors_path(name), weights, card)
+        self._ranks.lead(lambda: save_checkpoint(self._run.tensors_path(name), weights, card))
+
+    def _between_batches(self) -> None:
+        """Ranks differ in their numbers of validation batches, so they cannot meet between two."""
+        if not self._ranks.joined:
+            self._save_if_due()
 
     def _save_if_due(self) -> None:
-        if self._signals or time.perf_counter() - self._saved_at >= self._settings.save_every:
+        is_late = time.perf_counter() - self._saved_at >= self._settings.save_every
+        stops, is_late = self._poll(bool(self._signals), is_late)
+        if stops or is_late:
             self._save()
-        if self._signals:
+        if stops:
             raise Stopped(
                 f"Stopped and saved at step {self._engine.steps}. The same command resumes the run."
             )

@@ -72,13 +72,14 @@ class Display:
         self._console.print(text, style="bold red" if alarm else None, soft_wrap=True)
 
     @contextlib.contextmanager
-    def showing(self, pace: Pace, batch_size: int) -> Iterator[None]:
-        self.pace, self._batch_size = pace, batch_size
+    def showing(self, pace: Pace) -> Iterator[None]:
+        self.pace = pace
         self._bar.update(self._task, total=pace.steps)
         with self._bar:
             yield
 
-    def begin(self, description: str) -> None:
+    def begin(self, description: str, batch_size: int = 0) -> None:
+        self._batch_size = batch_size
         self._on_its_way = self._last_look = None
         self._bar.update(self._task, description=description)
 

@@ -16,10 +16,9 @@ from fastcore_at.loaders.sources import is_built_in
 from fastcore_at.methods import METHODS, Method, find_method
 from fastcore_at.models.checkpoint import OWN_MODULE
 from fastcore_at.training.config_file import read_config
-from fastcore_at.training.settings import check_keys
+from fastcore_at.training.settings import SOURCE_KEYS, check_keys
 
 IN_MEMORY = "<in memory>"
-SOURCE_KEYS = ("data", "val_data", "test_data")
 
 
 @dataclass(frozen=True)

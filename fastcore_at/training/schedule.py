@@ -7,7 +7,7 @@ import numpy as np
 from fastcore_at.training.settings import Settings
 
 
-def rates_at(settings: Settings, step: int, total: int) -> tuple[float, float]:
+def rates_at(settings: Settings, step: float, total: int) -> tuple[float, float]:
     """For the step numbered `step`, from 0, of `total`."""
     assert settings.lr is not None and settings.peak_at is not None
     momentum, drops = (
@@ -36,7 +36,7 @@ def rates_at(settings: Settings, step: int, total: int) -> tuple[float, float]:
     return settings.lr * level / (1 + settings.lr_decay * step), momentum - dip * height
 
 
-def _triangle(step: int, top: float, end: int) -> float:
+def _triangle(step: float, top: float, end: int) -> float:
     return step / top if step < top else (end - step) / (end - top)
 
 

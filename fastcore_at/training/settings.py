@@ -10,14 +10,7 @@ from fastcore_at.errors import InputError
 from fastcore_at.methods import Method, create_method
 from fastcore_at.models.checkpoint import is_own_model
 from fastcore_at.options import Count, NonNegative, Positive, Share, Whole, convert_all, option_types, unknown
-
-PRESETS: dict[str, dict[str, Any]] = {
-    "generic": {},
-    "cifar10": {"pad": 4, "flip": True},
-    "cifar100": {"pad": 4, "flip": True},
-    "tiny-imagenet": {"pad": 4, "flip": True},
-    "digits": {"pad": 0, "cutout": 0, "eps": 0.1},
-}
+from fastcore_at.training.presets import PRESETS
 
 # For when the user replaces a method's own optimiser, whose rates then mean nothing.
 _OPTIMIZERS: dict[str, dict[str, Any]] = {
@@ -25,19 +18,26 @@ _OPTIMIZERS: dict[str, dict[str, Any]] = {
     "adamw": {"lr": 1e-3, "weight_decay": 0.01},
 }
 
-INCIDENTAL = ("data", "val_data", "test_data", "device", "save_every", "fuse", "capture")
+SOURCE_KEYS = ("data", "val_data", "test_data", "extra_data")
+INCIDENTAL = (*SOURCE_KEYS, "device", "loader", "save_every", "fuse", "capture")
 """Keys that may change when a run resumes. The data is compared by its content."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Settings(EngineOptions):
-    """None means that the value is worked out from the others, the data or the device."""
+    """None means that the value is worked out from the others, the data or the device.
+
+    A new setting's default must do what was done without it: stored runs are taken to have had that.
+    """
 
     method: str = "law"
     model: str = "resnet18"
     data: str = ""
     val_data: str = ""
     test_data: str = ""
+    extra_data: str = ""
+    extra_share: Share = 0.0
+    loader: Literal["auto", "resident", "torch", "ffcv", "dali"] = "auto"
     preset: str = "auto"
     seed: Whole = 0
     device: str = "auto"
@@ -56,8 +56,14 @@ class Settings(EngineOptions):
     cycle_momentum: bool = True
     nesterov: bool = False
     weight_decay: NonNegative = 5e-4
+    decay_norms: bool = True
+
+    phase_ends: tuple[Share, ...] = ()
+    phase_sizes: tuple[Positive, ...] = ()
+    phase_batches: tuple[Positive, ...] = ()
 
     image_size: Whole = 0
+    resized_crop: Share = 0.0
     pad: NonNegative = 1 / 8
     fill: Share = 0.0
     flip: bool = False
@@ -104,6 +110,8 @@ def resolve(
     if is_own_model(given.get("model", "")):
         # It takes [0, 1] images as it is, and may well normalise them itself.
         defaults |= {"mean": (), "std": ()}
+    if given.get("phase_ends") == ():
+        defaults |= {"phase_sizes": (), "phase_batches": ()}
     values = check_keys(method, {**defaults, **given, "preset": preset})
     options = {key: values.pop(key) for key in method.option_types() if key in values}
     settings = Settings(**values)
@@ -120,6 +128,14 @@ def resolve(
         raise InputError(
             "piecewise needs rising knots (shares of the run) and as many levels (shares of lr)."
         )
+    ends = list(settings.phase_ends)
+    if ends != sorted(set(ends)) or not len(ends) == len(settings.phase_sizes) == len(settings.phase_batches):
+        raise InputError(
+            "Phases need rising phase_ends (shares of the run), and as many phase_sizes (shares of the "
+            "image's side) and phase_batches (multiples of batch_size)."
+        )
+    if bool(settings.extra_data) != bool(settings.extra_share):
+        raise InputError("extra_data and extra_share, its share of each batch, go together.")
     if settings.auto_augment and channels not in (1, 3):
         raise InputError(f"auto_augment needs grey or RGB images, not {channels} channels.")
     if settings.batch_size < 2:

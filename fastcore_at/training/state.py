@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from fastcore_at.engine.capture import generator_states, restore_generators
 from fastcore_at.engine.engine import Engine
-from fastcore_at.loaders.resident import ResidentFeed
+from fastcore_at.errors import InputError
 from fastcore_at.models.checkpoint import read_tensors, write_tensors
 
 
@@ -27,31 +27,43 @@ class State:
     model: nn.Module
     optimizer: torch.optim.Optimizer
     engine: Engine
-    feed: ResidentFeed
+    total_steps: int
     log: Log = field(default_factory=Log)
 
     def _parameter_names(self) -> list[str]:
         """In the optimiser's order."""
-        return [name for name, parameter in self.model.named_parameters() if parameter.requires_grad]
+        names = {parameter: name for name, parameter in self.model.named_parameters()}
+        return [names[parameter] for group in self.optimizer.param_groups for parameter in group["params"]]
 
     def save(self, path: Path) -> None:
+        """All ranks call this, and rank 0 writes."""
+        engine, ranks = self.engine, self.engine.ranks
+        own = {name: ranks.rows(tensor) for name, tensor in engine.own_state().items()}
+        generators = ranks.each(generator_states(engine.device))
         names, of_optimizer = self._parameter_names(), self.optimizer.state_dict()["state"]
         parts = {
             "model": self.model.state_dict(),
             "optimizer": {
                 f"{key}.{names[n]}": value for n in of_optimizer for key, value in of_optimizer[n].items()
             },
-            "engine": self.engine.state_dict(),
-            "feed": {"order": self.feed.order, "cursor": self.feed.cursor},
-            "generator": generator_states(self.engine.device),
+            "engine": engine.state_dict() | own,
+            **{_generator_part(rank): states for rank, states in enumerate(generators)},
         }
         tensors = {
             f"{part}.{name}": tensor for part, named in parts.items() for name, tensor in named.items()
         }
-        write_tensors(path, tensors, {"log": asdict(self.log), "metrics": self.engine.metrics.names})
+        facts = {"log": asdict(self.log), "metrics": engine.metrics.names, "total_steps": self.total_steps}
+        ranks.lead(lambda: write_tensors(path, tensors, facts))
 
     def restore(self, path: Path) -> None:
-        tensors, facts = read_tensors(path)
+        """Rank 0 reads, so the others need not see the folder. They may be more or fewer than saved it."""
+        ranks = self.engine.ranks
+        tensors, facts = ranks.lead(lambda: read_tensors(path))
+        if facts.get("total_steps", self.total_steps) != self.total_steps:
+            raise InputError(
+                f"On {ranks.world} ranks the run would have {self.total_steps} steps, not its "
+                f"{facts['total_steps']}. Resume it on as many ranks as it began on."
+            )
 
         def part(prefix: str) -> dict[str, Tensor]:
             return {name.removeprefix(prefix): tensors[name] for name in tensors if name.startswith(prefix)}
@@ -65,12 +77,18 @@ class State:
             laid_out = tensor if key == "step" else torch.empty_like(like).copy_(tensor)
             of_optimizer.setdefault(self._parameter_names().index(name), {})[key] = laid_out
         self.optimizer.load_state_dict(self.optimizer.state_dict() | {"state": of_optimizer})
-        self.engine.load_state_dict(part("engine."))
-        self.feed.order.copy_(tensors["feed.order"])
-        self.feed.cursor.copy_(tensors["feed.cursor"])
-        restore_generators(part("generator."), self.engine.device)
+        saved = part("engine.")
+        own = {name: saved[name].chunk(ranks.world)[ranks.rank] for name in self.engine.own_state()}
+        self.engine.load_state_dict(saved | own)
+        if generators := part(_generator_part(ranks.rank) + "."):
+            restore_generators(generators, self.engine.device)
         self.log, self.engine.metrics.names = Log(**facts["log"]), facts["metrics"]
 
     def is_finite(self) -> bool:
         tensors = (*self.model.state_dict().values(), *self.engine.averaged_tensors())
-        return bool(torch.stack([tensor.isfinite().all() for tensor in tensors]).all())
+        finite = bool(torch.stack([tensor.isfinite().all() for tensor in tensors]).all())
+        return all(self.engine.ranks.each(finite))
+
+
+def _generator_part(rank: int) -> str:
+    return f"generator_{rank}" if rank else "generator"

@@ -6,13 +6,16 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from torch import nn
 
 from fastcore_at.engine.precision import choose_device
 from fastcore_at.errors import InputError
 from fastcore_at.kernels.proof import full_precision
-from fastcore_at.loaders import ImageSet, has_split, hold_out, read_source, stratified_order
+from fastcore_at.loaders import Data, ImageSet, has_split, hold_out, open_source, stratified_order
+from fastcore_at.loaders.feeds import evaluation_batches
+from fastcore_at.loaders.guards import check_fits_in_memory
 from fastcore_at.models import plausibility
 from fastcore_at.models.checkpoint import Card, find_checkpoint, is_own_model
 from fastcore_at.models.loading import open_checkpoint
@@ -21,15 +24,17 @@ from fastcore_at.options import Count, convert
 from fastcore_at.training.folder import Run
 from fastcore_at.training.identity import model_digest
 from fastcore_at.training.request import IN_MEMORY
-from fastcore_at.training.splits import as_tensors, check_fits, in_stratified_order, read_held
+from fastcore_at.training.splits import as_tensors, conform, in_stratified_order, read_held
 
 logger = logging.getLogger("fastcore_at")
+
+_READ_AT_ONCE = 256
 
 
 @dataclass(frozen=True)
 class Subject:
     model: nn.Module
-    images: ImageSet
+    images: Data
     card: Card | None
     run: Run | None
     """The run whose folder the checkpoint is in."""
@@ -53,6 +58,7 @@ def open_subject(
     data: str | None = None,
     image_size: int | None = None,
     samples: int | None = None,
+    loader: str = "auto",
     device: str = "auto",
 ) -> Subject:
     samples, where = convert("samples", samples, Count | None), choose_device(device)
@@ -64,7 +70,7 @@ def open_subject(
         _given_data(data, image_size, card, config) if data else _own_data(image_size, card, config)
     )
     if card is not None:
-        check_fits(images, origin, tuple(card.shape), card.num_classes, tuple(card.class_names))
+        images = conform(images, origin, tuple(card.shape), card.num_classes, tuple(card.class_names))
     weights_digest = _digest(loaded.network)
     whole = loaded.whole().to(where)
 
@@ -81,7 +87,7 @@ def open_subject(
     for warning in warnings:
         logger.warning("%s", warning)
 
-    images = images.take(slice(samples))
+    skipped, images = len(images.skipped), _read_by(loader, images.take(slice(samples)), where)
     identity = {
         "model": loaded.name,
         "mean": list(loaded.normalization.mean),
@@ -93,6 +99,7 @@ def open_subject(
     facts = {
         "data": origin,
         "split": split,
+        "skipped_files": skipped,
         "split_chose_checkpoint": card and path.stem != "last" and card.validation.get("split") == split,
         "checkpoint": str(path),
         "entry": loaded.entry,
@@ -100,6 +107,20 @@ def open_subject(
         **{key: card and getattr(card, key) for key in ("weights", "epoch", "method")},
     }
     return Subject(whole, images, card, run if config else None, facts | identity, identity, warnings)
+
+
+def _read_by(loader: str, data: Data, device: torch.device) -> Data:
+    """Attacks ask for images in any order. Only our own reader can serve that, so others read all at once."""
+    if loader in ("auto", "torch"):
+        return data
+    check_fits_in_memory(data.nbytes)
+    if loader == "resident":
+        return data.load()
+    images = np.empty((len(data), *data.shape[1:], data.shape[0]), np.uint8)
+    for x, _, index, _ in evaluation_batches(data, _READ_AT_ONCE, device, loader=loader):
+        assert index is not None
+        images[index.cpu().numpy()] = (255 * x).round().byte().movedim(1, -1).cpu().numpy()
+    return ImageSet(images, data.labels, data.class_names)
 
 
 def _digest(network: nn.Module) -> str:
@@ -119,7 +140,7 @@ def _config_of(run: Run, card: Card | None) -> dict[str, Any]:
 
 def _given_data(
     source: str, image_size: int | None, card: Card | None, config: dict[str, Any]
-) -> tuple[ImageSet, str, str]:
+) -> tuple[Data, str, str]:
     images = read_held(source, (config.get("image_size") or None) if image_size is None else image_size)
     if card is not None and images.fingerprint() == card.trained_on:
         return images, source, "train"
@@ -131,7 +152,7 @@ def _given_data(
     return images, source, "test" if is_test else "given"
 
 
-def _own_data(image_size: int | None, card: Card | None, config: dict[str, Any]) -> tuple[ImageSet, str, str]:
+def _own_data(image_size: int | None, card: Card | None, config: dict[str, Any]) -> tuple[Data, str, str]:
     """The run's test set, else its validation set, else its hold-out."""
     if card is None or not config:
         raise InputError("This checkpoint is not in its run's folder, so name the images with --data.")
@@ -148,7 +169,7 @@ def _own_data(image_size: int | None, card: Card | None, config: dict[str, Any])
         return _given_data(config["val_data"], None, card, config)
     if training == IN_MEMORY or "hold_out" not in config:
         raise InputError("This run's images came from memory, so name some with --data.")
-    images = read_source(training, image_size=config["image_size"] or None)
+    images = open_source(training, image_size=config["image_size"] or None)
     if images.fingerprint() != card.trained_on:
         raise InputError(f"{training} has changed since the run, so its hold-out is lost. Use --data.")
     return hold_out(images, config["hold_out"], config["seed"])[1], training, "hold-out"

@@ -2,20 +2,23 @@
 
 import copy
 import dataclasses
+import math
 from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
+from fastcore_at.engine.ranks import Ranks
 from fastcore_at.evaluation.evaluator import Evaluator
 from fastcore_at.evaluation.judge import Judge, device_of
 from fastcore_at.evaluation.ledger import Ledger
 from fastcore_at.evaluation.protocol import read_protocol
 from fastcore_at.methods import Method
 from fastcore_at.models.checkpoint import Card, with_normalization
+from fastcore_at.training.images import for_scoring
 from fastcore_at.training.settings import Settings
-from fastcore_at.training.splits import Splits, as_tensors
+from fastcore_at.training.splits import Splits
 
 ROBUST = "pgd-10"
 WATCHED = "pgd-5"
@@ -92,22 +95,23 @@ class Validator:
     """Works on a copy of the model, so that training never sees it. Its graphs last for the whole run."""
 
     def __init__(
-        self, model: nn.Module, card: Card, splits: Splits, settings: Settings, method: Method
+        self, model: nn.Module, card: Card, splits: Splits, settings: Settings, method: Method, ranks: Ranks
     ) -> None:
         self._model = copy.deepcopy(model).requires_grad_(False).eval()
-        x, y = as_tensors(splits.validation.take(slice(settings.val_samples)))
+        x, y = for_scoring(splits.validation.take(slice(settings.val_samples)))
         device = device_of(model, x)
-        x = x.to(device) if x.nbytes <= _MOST_RESIDENT_BYTES else x
+        x = x.to(device) if isinstance(x, Tensor) and x.nbytes <= _MOST_RESIDENT_BYTES else x
         sizes = np.unique(splits.train.labels, return_counts=True)[1]
         self.balanced = bool(sizes.max() > 1.5 * sizes.min())
         precision = _SEARCH_PRECISIONS.get((device.type, settings.precision), "fp32")
         given = {"eps": method.eps, "norm": method.norm, "seed": settings.seed, "precision": precision}
         self._evaluator = Evaluator(
             Judge(with_normalization(self._model, card), x, y),
-            read_protocol(given, x[0].numel()),
+            read_protocol(given, math.prod(splits.validation.shape)),
             fuse=settings.fuse,
             capture=settings.capture,
             most_slots=_SLOTS,
+            ranks=ranks,
         )
 
     def score(

@@ -44,7 +44,10 @@ class Tape(TorchDispatchMode):
     def replay(self):
         with torch.no_grad():
             for func, args, kwargs, result in self.calls:
-                for kept, fresh in zip(tensors_in(result), tensors_in(func(*args, **kwargs)), strict=True):
+                again = func(*args, **kwargs)
+                if func.namespace == "c10d":
+                    again[-1].wait()
+                for kept, fresh in zip(tensors_in(result), tensors_in(again), strict=True):
                     if kept.data_ptr() != fresh.data_ptr():
                         kept.copy_(fresh)
 

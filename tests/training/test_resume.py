@@ -12,24 +12,13 @@ import torch
 
 import fastcore_at as fat
 from fastcore_at.methods import METHODS
-from fastcore_at.models.checkpoint import read_tensors
 from fastcore_at.training import folder, state
 from fastcore_at.training.loop import Loop
-from tests.support.tiny import assert_same_state, gentle, quick, stripes, with_dropout
+from tests.support.runs import assert_same_run
+from tests.support.tiny import gentle, quick, stripes, with_dropout
 
 ROOT = Path(__file__).parents[2]
 DROPOUT = "tests.support.tiny:with_dropout"
-
-
-def assert_same_run(first, second):
-    for name in ("best", "last"):
-        assert first.tensors_path(name).read_bytes() == second.tensors_path(name).read_bytes()
-    assert_same_state(*(read_tensors(run.tensors_path("resume"))[0] for run in (first, second)))
-    untimed = [
-        [{k: v for k, v in row.items() if "seconds" not in k} for row in run.history]
-        for run in (first, second)
-    ]
-    assert untimed[0] == untimed[1]
 
 
 class Crash(BaseException):

@@ -10,7 +10,7 @@ from torch.utils.data import TensorDataset
 
 import fastcore_at as fat
 from fastcore_at.loaders import ImageSet, pack
-from fastcore_at.loaders.resident import Augmentation, ResidentFeed, batch_sizes
+from fastcore_at.loaders.feeds import open_feed
 from fastcore_at.methods import Outcome
 from fastcore_at.methods.free import Free
 from fastcore_at.methods.random_starts import FgsmRs
@@ -46,20 +46,6 @@ def test_a_multi_step_method_ends_with_a_robust_model(method, device, train):
     run = train(method=method, eps="2/255", device=device, **settings, **quick(method))
     model = fat.load(run.tensors_path("last"), model=tiny_resnet())
     assert fat.evaluate(model, *as_tensors(stripes(80, seed=1))).accuracy["pgd-10"] > 60
-
-
-def test_an_epoch_sees_each_sample_once_with_its_own_label():
-    data = stripes(44)
-    feed, orders = ResidentFeed(data, Augmentation(), torch.device("cpu")), []
-    for epoch in range(2):
-        feed.shuffle(0, epoch)
-        drawn = [feed.draw(size, fat.kernels.make_key(0))[:3] for size in batch_sizes(44, 16)]
-        x, y, index = map(torch.cat, zip(*drawn, strict=True))
-        assert sorted(index.tolist()) == list(range(44))
-        assert all(torch.equal(a, b[index]) for a, b in zip((x, y), as_tensors(data), strict=True))
-        orders.append(index)
-    assert not torch.equal(*orders)
-    assert [batch_sizes(n, 16) for n in (5, 32, 35, 36)] == [[5], [16, 16], [16, 16], [16, 16, 4]]
 
 
 def test_your_own_module_and_dataset(train):
@@ -223,13 +209,13 @@ def test_every_score_names_its_split(train, caplog):
 
 def test_the_hold_out_is_never_trained_on(train, monkeypatch):
     seen = {}
-    monkeypatch.setattr(validation, "as_tensors", lambda data: as_tensors(seen.setdefault("held", data)))
+    monkeypatch.setattr(validation, "for_scoring", lambda data: as_tensors(seen.setdefault("held", data)))
     monkeypatch.setattr(
-        "fastcore_at.training.run.ResidentFeed",
-        lambda data, *rest: ResidentFeed(seen.setdefault("train", data), *rest),
+        "fastcore_at.training.assembly.open_feed",
+        lambda name, data, *rest, **more: open_feed(name, seen.setdefault("train", data), *rest, **more),
     )
     train(val_samples=9)
-    held, trained = ({image.tobytes() for image in seen[key].images} for key in ("held", "train"))
+    held, trained = ({image.tobytes() for image in seen[key].load().images} for key in ("held", "train"))
     assert (len(held), len(trained), len(held & trained)) == (9, 87, 0)
 
 

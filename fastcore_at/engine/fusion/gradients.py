@@ -5,13 +5,28 @@ their gradients in its `Deposits`. Autograd reaches it after the last region of 
 There the second stream is joined, and the deposits are cast and summed in a few launches.
 """
 
+import contextlib
 from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from fastcore_at.engine.fusion.overlap import Overlap
+
+Receiver = Callable[[Sequence[Tensor], Overlap], None]
+_receivers: dict[int, Receiver] = {}
+
+
+@contextlib.contextmanager
+def diverted(parameter: Tensor, receiver: Receiver) -> Iterator[None]:
+    """Its deposits go to `receiver` as they are made, not to autograd. They may be read after a join."""
+    _receivers[id(parameter)] = receiver
+    try:
+        yield
+    finally:
+        del _receivers[id(parameter)]
 
 
 class Deposits:
@@ -25,7 +40,9 @@ class Deposits:
         return id(parameter) in self._positions
 
     def add(self, parameter: Tensor | None, *gradients: Tensor) -> None:
-        if self.wants(parameter):
+        if self.wants(parameter) and id(parameter) in _receivers:
+            _receivers[id(parameter)](gradients, self.overlap)
+        elif self.wants(parameter):
             self._left[torch._C._current_graph_task_id()][self._positions[id(parameter)]] += gradients
 
     def collect(self) -> list[Tensor | None]:
@@ -34,10 +51,10 @@ class Deposits:
         if torch.is_grad_enabled():
             totals = {position: torch.stack(parts).sum(0) for position, parts in left.items()}
         else:
-            totals = self._totals(left)
+            totals = self.totals(left)
         return [totals.get(position) for position in range(len(self.parameters))]
 
-    def _totals(self, left: dict[int, list[Tensor]]) -> dict[int, Tensor]:
+    def totals(self, left: dict[int, list[Tensor]]) -> dict[int, Tensor]:
         totals: dict[int, Tensor] = {}
         for turn in range(max(map(len, left.values()), default=0)):
             parts = {position: parts[turn] for position, parts in left.items() if turn < len(parts)}

@@ -1,0 +1,31 @@
+"""The whole batch, of which a method may be shown only a part."""
+
+from collections.abc import Sequence
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+
+class Whole(Protocol):
+    """Extends a sum or a mean over the samples in hand to the whole batch. Results are constants."""
+
+    def sum(self, tensor: Tensor) -> Tensor: ...
+
+    def mean(self, tensor: Tensor) -> Tensor: ...
+
+    def average(self, tensors: Sequence[Tensor], dtype: torch.dtype = ...) -> None:
+        """`mean` of each, in place."""
+
+
+class Undivided:
+    def sum(self, tensor: Tensor) -> Tensor:
+        return tensor
+
+    mean = sum
+
+    def average(self, tensors: Sequence[Tensor], dtype: torch.dtype = torch.float64) -> None:
+        """They are the means already."""
+
+
+UNDIVIDED: Whole = Undivided()
