@@ -12,18 +12,29 @@ from fastcore_at.loaders.labels import folded
 from fastcore_at.loaders.lazyset import LazySet
 
 
-def read_columns(table: Path, *names: str) -> list[list[str]]:
-    """The named columns of each row. A spreadsheet may have saved the file with another separator."""
+def read_rows(table: Path) -> list[list[str]]:
+    """The rows of two or more cells, so not a title. A spreadsheet may have changed the separator."""
     with naming(table), damaged_unless("a table in UTF-8"):
-        lines = [line for line in table.read_text(encoding="utf-8-sig").splitlines() if line.strip(' ,;\t"')]
-        header, *rows = csv.reader(lines, delimiter=csv.Sniffer().sniff(lines[0], ";,\t").delimiter)
-        header = [folded(cell.strip()) for cell in header]
-        if missing := [name for name in names if folded(name) not in header]:
-            raise InputError(f"its first line names no column {missing[0]}: {lines[0][:80]}")
-        places = [header.index(folded(name)) for name in names]
-        if short := [row for row in rows if len(row) <= max(places)]:
-            raise InputError(f"this row has too few columns: {' '.join(short[0])[:80]}")
-        return [[row[place].strip() for place in places] for row in rows]
+        lines = table.read_text(encoding="utf-8-sig").splitlines()
+        separator = max(";,\t ", key=lambda mark: sum(mark in line for line in lines))
+        rows = (
+            [cell.strip() for cell in row]
+            for row in csv.reader(lines, delimiter=separator, skipinitialspace=True)
+        )
+        return [row for row in rows if sum(map(bool, row)) > 1 and not row[0].startswith("#")]
+
+
+def read_columns(table: Path, *names: str) -> list[list[str]]:
+    """The named columns of the rows below the header."""
+    rows, wanted = read_rows(table), [folded(name) for name in names]
+    for number, row in enumerate(rows):
+        header = [folded(cell).replace(" ", "") for cell in row]
+        if set(wanted) <= set(header):
+            places = [header.index(name) for name in wanted]
+            return [
+                [row[place] if place < len(row) else "" for place in places] for row in rows[number + 1 :]
+            ]
+    raise InputError(f"{table} has no line that names the columns {' and '.join(names)}")
 
 
 def open_listed(

@@ -4,9 +4,8 @@ from functools import partial
 from pathlib import Path
 
 from fastcore_at.loaders.folders.classes import Classes, open_split
-from fastcore_at.loaders.folders.listed import open_listed
+from fastcore_at.loaders.folders.listed import open_listed, read_rows
 from fastcore_at.loaders.folders.walk import has_images
-from fastcore_at.loaders.guards import damaged_unless, naming
 from fastcore_at.loaders.lazyset import LazySet
 from fastcore_at.loaders.readers import Reader, named_splits
 
@@ -31,7 +30,5 @@ def _open_val(val: Path, train: Path, image_size: int | None) -> LazySet:
     if not (images.is_dir() and has_images(images)):
         # Many people have sorted it into class folders, for torchvision.
         return open_split(val, [train, val], image_size, _KIND)
-    with naming(table), damaged_unless("a list of files and classes in UTF-8"):
-        lines = filter(None, map(str.split, table.read_text(encoding="utf-8-sig").splitlines()))
-        rows = [(file, name) for file, name, *_ in lines]
+    rows = ((file, name) for file, name, *_ in read_rows(table))
     return open_listed(images, table, rows, Classes([train]).names, image_size, _KIND)

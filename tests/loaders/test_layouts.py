@@ -212,7 +212,7 @@ def test_gtsrb_is_held_out_by_track_even_when_packed(data, training):
             {int(image.max()) // 3 for image in part.load().images} for part in hold_out(source, 4, 0)
         )
         assert (len(train), len(held), train & held) == (6, 2, set())
-    table.write_text("Filename,ClassId\n00001.ppm,2\n")
+    table.write_text('\ufeffMy labels\r\nfilename, Class Id\r\n"00001.ppm", 2\r\n,\r\n')
     with pytest.raises(InputError, match=r"no label for 1 images, such as .*00000.ppm"):
         open_source("gtsrb", "test")
 

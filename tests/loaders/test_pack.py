@@ -3,6 +3,7 @@ import tracemalloc
 
 import numpy as np
 import pytest
+import torch
 from PIL import Image
 from torch.utils.data import Dataset
 
@@ -208,3 +209,23 @@ def test_a_set_larger_than_memory_is_streamed(out, monkeypatch):
     assert peak < packed.nbytes / 5
     assert [packed.pixels(index).max() for index in (0, 500, 999)] == [0, 249, 246]
     assert packed.labels.tolist() == [index % 3 for index in range(1000)]
+
+
+@pytest.mark.extras
+@pytest.mark.parametrize(("options", "tolerance"), [({}, 0), ({"jpeg": True}, 3)])
+def test_real_ffcv_reads_a_packed_folder(tmp_path, out, options, tolerance):
+    from ffcv.loader import Loader
+
+    for index, (name, mode) in enumerate(
+        {"0.jpg": "RGB", "1.jpg": "L", "2.jpg": "CMYK", "3.png": "RGB"}.items()
+    ):
+        save(tmp_path / "set" / str(index % 2) / name, Image.fromarray(smooth(48, 64, index)).convert(mode))
+    pack(tmp_path / "set", out, **options)
+    threads = torch.get_num_threads()
+    try:
+        [(images, labels)] = Loader(str(out), batch_size=4, num_workers=1)
+    finally:
+        torch.set_num_threads(threads)  # ffcv changes it for the whole process.
+    wanted = read_source(tmp_path / "set")
+    assert labels.ravel().tolist() == wanted.labels.tolist()
+    assert np.abs(images.numpy() - wanted.images.astype(int)).mean(axis=(1, 2, 3)).max() <= tolerance
