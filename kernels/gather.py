@@ -1,5 +1,6 @@
 """Makes a training batch from data on the device: gather, crop, flip, Cutout and scaling in one pass."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -12,6 +13,8 @@ from fastcore_at.kernels.operator import Operator
 from fastcore_at.kernels.philox import checked_key, words, words_reference
 
 _BLOCK = 1024
+# Smaller batches would never repay loading numba.
+_LEAST_COMPILED = 1 << 17
 
 
 class Crop(NamedTuple):
@@ -181,10 +184,27 @@ def _on_triton(
     return results
 
 
+def _on_host(
+    images: Tensor, index: Tensor, key: Tensor, stream: int, pad: int, flip: bool, cutout: int, fill: float
+) -> tuple[Tensor, Tensor]:
+    from fastcore_at.kernels.gather_host import gather
+
+    out, places = _empty_batch(images, index)
+    rows, out_rows = images.flatten(2).numpy(), out.permute(0, 2, 3, 1).flatten(2).numpy()
+    gather(rows, index.numpy(), key.numpy(), stream, pad, flip, cutout, fill, out_rows, places.numpy())
+    return out, places
+
+
+def _host_body(images: Tensor, index: Tensor, *_: object) -> Callable[..., tuple[Tensor, Tensor]] | None:
+    is_rgb = images.dtype == torch.uint8 and images.shape[3] == 3
+    return _on_host if is_rgb and len(index) * images.shape[1:].numel() >= _LEAST_COMPILED else None
+
+
 _operator = Operator(
     "gather_batch",
     reference=_reference,
     triton=_on_triton,
     fake=_empty_batch,
+    host=_host_body,
     accepts=lambda images, index, *_: images.is_contiguous() and index.is_contiguous(),
 )

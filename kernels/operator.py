@@ -35,7 +35,8 @@ class Operator(Generic[P, R]):
     All three functions must give results of the same shapes, types and strides. The reference serves the CPU,
     float64, arguments that `accepts` turns down, and any shape on which the Triton body fails its proof.
     `packs_bits` and `judged` are those of `prove`. `exercised` replaces arguments whose first values, such as
-    a rate of 0, would let a wrong body pass.
+    a rate of 0, would let a wrong body pass. `host` picks a compiled body for arguments on the CPU, or None;
+    it has the same proof to pass.
     """
 
     def __init__(
@@ -50,12 +51,13 @@ class Operator(Generic[P, R]):
         packs_bits: bool = False,
         judged: Callable[[list[Tensor]], list[Tensor]] = list,
         exercised: Callable[..., Sequence[Any]] = lambda *args: args,
+        host: Callable[..., Callable[P, R] | None] = lambda *args: None,
     ) -> None:
         self.name, self.reference, self.triton, self._accepts = name, reference, triton, accepts
         parameters = list(inspect.signature(reference).parameters)
         self.mutated = [parameters.index(parameter) for parameter in mutates]
         self._packs_bits, self._judged = packs_bits, judged
-        self._exercised = exercised
+        self._exercised, self._host = exercised, host
         # A generator's stream changes at each draw, and kernels are not specialised on it.
         self._keyed = [place for place, parameter in enumerate(parameters) if parameter != "stream"]
         self._trusted: dict[Hashable, bool] = {}
@@ -84,13 +86,14 @@ class Operator(Generic[P, R]):
 
     def _run(self, *args: Any) -> R:
         device = next(tensors_in(args)).device
+        fast = self.triton if runs_triton(device) else self._host(*args) if device.type == "cpu" else None
         body: Callable[..., R] = self.reference
         with torch.no_grad():
-            if runs_triton(device) and self._is_trusted(device, args):
-                body = self.triton
+            if fast is not None and self._is_trusted(fast, device, args):
+                body = fast
             return body(*args)
 
-    def _is_trusted(self, device: torch.device, args: tuple[Any, ...]) -> bool:
+    def _is_trusted(self, fast: Callable[..., R], device: torch.device, args: tuple[Any, ...]) -> bool:
         key = tuple(describe(args[place]) for place in self._keyed)
         if key not in self._trusted:
             # The proof reads results back, which a capture forbids.
@@ -99,16 +102,16 @@ class Operator(Generic[P, R]):
                     cause = FastPathError("it first met this shape inside a capture. Call it once before.")
                     abandon(f"the Triton kernel {self.name}", cause)
                 return False
-            self._trusted[key] = self.accepts(*args) and self._passes_proof(args)
+            self._trusted[key] = self.accepts(*args) and self._passes_proof(fast, args)
         return self._trusted[key]
 
-    def _passes_proof(self, args: tuple[Any, ...]) -> bool:
+    def _passes_proof(self, fast: Callable[..., R], args: tuple[Any, ...]) -> bool:
         try:
-            self.prove(self.triton, self._exercised(*args))
+            self.prove(fast, self._exercised(*args))
         except torch.OutOfMemoryError:
             raise
         except Exception as error:
-            abandon(f"the Triton kernel {self.name}", error)
+            abandon(f"the {'Triton' if fast is self.triton else 'CPU'} kernel {self.name}", error)
             return False
         return True
 

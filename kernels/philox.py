@@ -9,9 +9,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-_LOW = 0xFFFFFFFF
-_MULTIPLIERS = (0xD2511F53, 0xCD9E8D57)
-_KEY_INCREMENTS = (0x9E3779B9, 0xBB67AE85)
+LOW = 0xFFFFFFFF
+MULTIPLIERS = (0xD2511F53, 0xCD9E8D57)
+KEY_INCREMENTS = (0x9E3779B9, 0xBB67AE85)
 
 
 def make_key(seed: int, step: int = 0, device: torch.device | str = "cpu") -> Tensor:
@@ -30,15 +30,15 @@ def checked_key(key: Tensor | None, device: torch.device) -> Tensor:
 def words_reference(key: Tensor, stream: int, count: int) -> Tensor:
     """The four 32-bit words, as int64, of each counter below `count`."""
     counters = torch.arange(count, device=key.device)
-    c0, c1, c2, c3 = counters & _LOW, counters >> 32, key[1] & _LOW, torch.full_like(key[1], stream)
-    k0, k1 = key[0] & _LOW, (key[0] >> 32) & _LOW
+    c0, c1, c2, c3 = counters & LOW, counters >> 32, key[1] & LOW, torch.full_like(key[1], stream)
+    k0, k1 = key[0] & LOW, (key[0] >> 32) & LOW
     for _ in range(10):
         # The products wrap round in int64, which keeps all 64 bits.
-        first, second = c0 * _MULTIPLIERS[0], c2 * _MULTIPLIERS[1]
-        c0, c2 = ((second >> 32) ^ c1 ^ k0) & _LOW, ((first >> 32) ^ c3 ^ k1) & _LOW
+        first, second = c0 * MULTIPLIERS[0], c2 * MULTIPLIERS[1]
+        c0, c2 = ((second >> 32) ^ c1 ^ k0) & LOW, ((first >> 32) ^ c3 ^ k1) & LOW
         c1, c3 = second, first
-        k0, k1 = k0 + _KEY_INCREMENTS[0], k1 + _KEY_INCREMENTS[1]
-    return torch.stack((c0, c1 & _LOW, c2, c3 & _LOW), dim=1)
+        k0, k1 = k0 + KEY_INCREMENTS[0], k1 + KEY_INCREMENTS[1]
+    return torch.stack((c0, c1 & LOW, c2, c3 & LOW), dim=1)
 
 
 @triton.jit

@@ -17,7 +17,8 @@ from fastcore_at.engine.options import EngineOptions, Extent
 from fastcore_at.kernels import launch
 from fastcore_at.kernels.fallback import FastPathError
 from fastcore_at.kernels.rehearsal import Rehearsal
-from fastcore_at.loaders.resident import Augmentation, ResidentFeed
+from fastcore_at.loaders.resident import ResidentFeed
+from fastcore_at.loaders.training_feed import Augmentation
 from fastcore_at.methods import METHODS, Clock, Las, Outcome, create_method
 from fastcore_at.methods.random_starts import FgsmRs
 from tests.support.builds import check_build
@@ -58,7 +59,7 @@ def resident(name, model, **options):
 def two_epochs(engine, optimizer, feed):
     """Yields before each step, with the rates and the order changed."""
     for epoch in range(2):
-        feed.shuffle(0, epoch)
+        feed.begin(epoch)
         for size in (8, 8, 4):
             program = engine.method.program(Clock(engine.steps // engine.method.updates_per_batch(), 3, 2))
             for _ in range(engine.method.updates_per_batch()):

@@ -11,6 +11,7 @@ from fastcore_at.attacks.fab import FAB
 from fastcore_at.attacks.oracle import Oracle
 
 theirs = pytest.importorskip("pyautoattack.autoattack")
+pytestmark = pytest.mark.reference
 
 THREATS = [Threat(0.1, "linf"), Threat(0.6, "l2")]
 each_norm = pytest.mark.parametrize("threat", THREATS, ids=lambda threat: threat.norm)

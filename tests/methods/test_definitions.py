@@ -9,7 +9,8 @@ import torch
 import fastcore_at as fat
 from fastcore_at.engine import fusion
 from fastcore_at.loaders import ImageSet
-from fastcore_at.loaders.resident import Augmentation, ResidentFeed
+from fastcore_at.loaders.resident import ResidentFeed
+from fastcore_at.loaders.training_feed import Augmentation
 from fastcore_at.methods import METHODS, Output, create_method
 from fastcore_at.methods.regularizers import REGULARIZERS
 from tests.methods.cases import CASES, SEEDS
@@ -53,8 +54,8 @@ def resident_loop(step, case, draws, pixels):
     feed = ResidentFeed(data, Augmentation(PAD, flip=True, fill=0.5), torch.device("cpu"), torch.float64)
     step.begin(pixels.double(), SIZES[0], PAD)
     for epoch in range(case.epochs):
-        feed.shuffle(0, epoch)
-        draws.orders.append(feed.order.clone())
+        feed.begin(epoch)
+        draws.orders.append(torch.from_numpy(feed.order.indices(epoch)))
         for size in SIZES:
             x, y, index, crop = feed.draw(size, step.key, advance=0)
             step.prepare(feed, size)()
