@@ -1,8 +1,8 @@
 """A torch Dataset as a source: read into memory if it is small, and sample by sample if not."""
 
+import logging
 import math
 import threading
-import warnings
 from collections.abc import Iterator, Sized
 
 import numpy as np
@@ -18,6 +18,8 @@ from fastcore_at.loaders.imageset import ImageSet
 from fastcore_at.loaders.lazyset import Data, LazySet
 from fastcore_at.loaders.stacking import check_not_empty, check_same_shape, stack_blocks
 from fastcore_at.loaders.stores import Store, spread
+
+logger = logging.getLogger("fastcore_at")
 
 # Enough that a transform which changes one sample in twenty is missed about twice in a million reads.
 _PROBES = 128
@@ -64,7 +66,7 @@ def open_dataset(dataset: Dataset, image_size: int | None) -> Data:
             check_same_shape((*block.shape[1:3], shape[2]), shape, index)
         channels, is_exact = max(channels, block.shape[3]), as_levels(block) is not None and is_exact
     if not is_exact:
-        warnings.warn("A Dataset this large is streamed in 8 bits, so its pixels are rounded.", stacklevel=1)
+        logger.warning("A Dataset this large is streamed in 8 bits, so its pixels are rounded.")
     return LazySet.of(DatasetStore(dataset, count, channels), _labels(dataset, count), image_size)
 
 

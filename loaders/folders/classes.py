@@ -1,9 +1,9 @@
 """Folders with one subfolder for each class, alone or inside train and test folders."""
 
+import logging
 import os
 import re
 import unicodedata
-import warnings
 from collections import Counter
 from collections.abc import Sequence
 from functools import partial
@@ -23,6 +23,8 @@ from fastcore_at.loaders.kinds import KNOWN_SETS, kind_from_name
 from fastcore_at.loaders.labels import folded
 from fastcore_at.loaders.lazyset import LazySet
 from fastcore_at.loaders.readers import Reader, named_splits, one_split
+
+logger = logging.getLogger("fastcore_at")
 
 _SPLIT_NAMES = {"train": ("train", "training"), "test": ("test", "testing", "val", "valid", "validation")}
 WORDNET_ID = re.compile(r"n\d{8}")
@@ -75,12 +77,10 @@ def open_split(
     classes = Classes(splits)
     paths, labels = classes.files(split)
     if loose := sorted(images_in(split)):
-        warnings.warn(f"Left out {len(loose)} images that are in no class's folder: {loose[0]}", stacklevel=1)
+        logger.warning(f"Left out {len(loose)} images that are in no class's folder: {loose[0]}")
     if split == splits[0] and (unseen := sorted(set(range(len(classes.names))) - set(labels))):
         names = ", ".join(classes.names[label] for label in unseen)
-        warnings.warn(
-            f"{split} has no images of these classes, so they cannot be learned: {names}", stacklevel=1
-        )
+        logger.warning(f"{split} has no images of these classes, so they cannot be learned: {names}")
     return open_files(
         paths, labels, classes.names, image_size, lambda store: kind or _kind(split, classes.names, store)
     )

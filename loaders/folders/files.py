@@ -1,7 +1,7 @@
 """Image files as a store, and as a set."""
 
 import hashlib
-import warnings
+import logging
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
@@ -14,6 +14,8 @@ from fastcore_at.loaders.guards import naming
 from fastcore_at.loaders.lazyset import LazySet
 from fastcore_at.loaders.stacking import check_not_empty
 from fastcore_at.loaders.stores import Store
+
+logger = logging.getLogger("fastcore_at")
 
 _MOST_NAMED = 20
 
@@ -62,7 +64,7 @@ def open_files(
     if 2 * len(skipped) > len(paths):
         raise InputError(f"{len(skipped)} of its {len(paths)} images cannot be read:\n  {named}")
     if skipped:
-        warnings.warn(f"Skipped {len(skipped)} of {len(paths)} images:\n  {named}", stacklevel=1)
+        logger.warning(f"Skipped {len(skipped)} of {len(paths)} images:\n  {named}")
     if found["peak"].max() <= 1:
         raise InputError(
             "every image is black. If they are 16-bit files of 8-bit values, save them as 8-bit."

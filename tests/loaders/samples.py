@@ -1,7 +1,9 @@
 """Small sets and hand-built files for the loader tests."""
 
 import io
+import re
 import struct
+from contextlib import contextmanager
 
 import numpy as np
 from PIL import Image
@@ -73,3 +75,10 @@ def save(path, picture, **options):
     path.parent.mkdir(parents=True, exist_ok=True)
     (picture if isinstance(picture, Image.Image) else Image.fromarray(picture)).save(path, **options)
     return path
+
+
+@contextmanager
+def logged(caplog, pattern):
+    caplog.clear()
+    yield
+    assert re.search(pattern, caplog.text)

@@ -6,7 +6,7 @@ from torch.utils.data import ChainDataset, Dataset, TensorDataset
 
 from fastcore_at.errors import InputError
 from fastcore_at.loaders import ImageSet, guards, has_split, open_source, read_source
-from tests.loaders.samples import assert_same, random_set
+from tests.loaders.samples import assert_same, logged, random_set
 
 DATA = random_set()
 
@@ -95,9 +95,9 @@ def test_a_large_dataset_is_lazy_and_its_targets_are_checked(monkeypatch, shift)
         data.pixels(7)
 
 
-def test_a_large_dataset_says_that_it_is_rounded_or_needs_a_size(monkeypatch):
+def test_a_large_dataset_says_that_it_is_rounded_or_needs_a_size(monkeypatch, caplog):
     monkeypatch.setattr(guards, "SMALL_SET", 0)
-    with pytest.warns(UserWarning, match="rounded"):
+    with logged(caplog, "rounded"):
         open_source(Samples(random_set(dtype=np.float32).images))
     with pytest.raises(InputError, match="--set image_size=N"):
         open_source(Samples([DATA.images[0], DATA.images[1, :5]]))

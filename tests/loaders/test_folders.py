@@ -13,7 +13,7 @@ from fastcore_at.loaders import ImageSet, guards, has_split, open_source, read_s
 from fastcore_at.loaders.decoding import decode, examine
 from fastcore_at.loaders.folders import scan
 from fastcore_at.training.splits import conform
-from tests.loaders.samples import assert_same, random_set, save, smooth
+from tests.loaders.samples import assert_same, logged, random_set, save, smooth
 
 NAMES = ("ant, red", "café au lait", "zebra")
 COLOUR = random_set(12, (8, 8, 3)).images
@@ -78,11 +78,11 @@ def test_a_class_missing_from_the_test_split_keeps_the_numbers(tmp_path, held):
         conform(alone, "val", (3, 8, 8), 2, NAMES[:2])
 
 
-def test_a_class_missing_from_the_training_split_is_named(tmp_path):
+def test_a_class_missing_from_the_training_split_is_named(tmp_path, caplog):
     write_clean(tmp_path / "train", (0, 2))
     write_clean(tmp_path / "val")
     save(tmp_path / "test" / "unlabelled.png", COLOUR[0])
-    with pytest.warns(UserWarning, match="cannot be learned: café"):
+    with logged(caplog, "cannot be learned: café"):
         assert_same(read_source(tmp_path), DATA.take(DATA.labels != 1))
     assert_same(read_source(tmp_path, "test"), DATA)
 
@@ -96,7 +96,7 @@ def test_class_names_that_could_mislead(tmp_path, names):
     assert_same(data, ImageSet(COLOUR[:3], range(3)))
 
 
-def test_unlabelled_images_are_refused_or_named(tmp_path):
+def test_unlabelled_images_are_refused_or_named(tmp_path, caplog):
     for split in ("train", "test"):
         save(tmp_path / "flat" / split / "0.png", COLOUR[0])
     with pytest.raises(InputError, match="have no labels"):
@@ -104,7 +104,7 @@ def test_unlabelled_images_are_refused_or_named(tmp_path):
     with pytest.raises(InputError, match="a subfolder of images for each class"):
         read_source(tmp_path / "flat" / "train")
     save(write_clean(tmp_path / "set") / "cover.png", COLOUR[0])
-    with pytest.warns(UserWarning, match=r"no class's folder: .*cover.png"):
+    with logged(caplog, r"no class's folder: .*cover.png"):
         assert_same(read_source(tmp_path / "set"), DATA)
 
 
@@ -126,7 +126,7 @@ def bomb(side):
     return b"\x89PNG\r\n\x1a\n" + chunk(header) + chunk(b"IDAT" + zlib.compress(bytes(999))) + chunk(b"IEND")
 
 
-def test_bad_files_are_skipped_named_and_counted(tmp_path):
+def test_bad_files_are_skipped_named_and_counted(tmp_path, caplog):
     folder = write_clean(tmp_path) / NAMES[0]
     whole = save(folder / "cut.jpg", random_set(1, (64, 64, 3)).images[0]).read_bytes()
     causes = {
@@ -142,7 +142,7 @@ def test_bad_files_are_skipped_named_and_counted(tmp_path):
     (folder / "page.jpg").write_text("<html>404</html>")
     (folder / "gone.png").symlink_to("nowhere")
     save(folder / "loud.tif", np.full((8, 8), 300, np.float32))
-    with pytest.warns(UserWarning, match=r"(?s)Skipped 7 of 19 images.*cut.jpg"):
+    with logged(caplog, r"(?s)Skipped 7 of 19 images.*cut.jpg"):
         data = read_source(tmp_path)
     assert_same(data, DATA)
     for line, (name, cause) in zip(data.skipped, causes.items(), strict=True):
@@ -170,21 +170,21 @@ def test_every_exif_turn_agrees_with_pillows_own(tmp_path, orientation):
     assert examine(path.read_bytes())[:3] == (*wanted.shape[:2], orientation == 1)
 
 
-def test_a_scan_is_remembered_until_a_file_changes(tmp_path, monkeypatch):
+def test_a_scan_is_remembered_until_a_file_changes(tmp_path, monkeypatch, caplog):
     root, seen = write_clean(tmp_path / "set"), []
     (root / NAMES[0] / "bad.png").write_bytes(b"")
     monkeypatch.setenv("FASTCORE_AT_DATA", str(tmp_path / "cache"))
     monkeypatch.setattr(scan, "REMEMBERED_FROM", 0)
     monkeypatch.setattr(scan, "examine", lambda content: seen.append(1) or examine(content))
-    with pytest.warns(UserWarning, match="Skipped 1 of 13"):
+    with logged(caplog, "Skipped 1 of 13"):
         first, second = open_source(root), open_source(root)
     assert len(seen) == 13 and first.skipped == second.skipped
     assert_same(second, DATA)
     next((tmp_path / "cache").rglob("*.safetensors")).write_bytes(b"damaged")
-    with pytest.warns(UserWarning, match="Skipped 1 of 13"):
+    with logged(caplog, "Skipped 1 of 13"):
         open_source(root)
     (root / NAMES[2] / "p11.png").write_bytes(b"")
-    with pytest.warns(UserWarning, match="Skipped 2 of 13"):
+    with logged(caplog, "Skipped 2 of 13"):
         open_source(root)
     with pytest.raises(InputError, match=r"p11.png: it is not an image"):
         first.pixels(11)
