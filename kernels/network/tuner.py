@@ -175,10 +175,9 @@ class Tuned(Operator[..., R]):
     def _key(self, args: Sequence[Any]) -> Hashable:
         return _preference(), super()._key(args)
 
-    def _check(self, args: Sequence[Any]) -> None:
-        exercised = self._exercised(*args)
+    def _check(self, fast: Callable[..., R], args: Sequence[Any]) -> None:
         candidates = self._candidates_for(*args)
         if args[0].is_cuda and len(candidates) > 1 and not _preference():
-            self._chosen[self._key(args)] = choose(self, candidates, exercised)
+            self._chosen[self._key(args)] = choose(self, candidates, self._exercised(*args))
         else:
-            self.prove(self.triton, exercised)
+            super()._check(fast, args)
