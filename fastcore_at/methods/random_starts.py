@@ -1,12 +1,15 @@
 """Methods that differ only in their start, their step and their number of steps."""
 
 import math
+from dataclasses import replace
 
 import torch
 from torch import Tensor
 
 from fastcore_at.kernels.layout import per_sample
-from fastcore_at.methods.attacked import Attacked
+from fastcore_at.methods.attacked import Attack, Attacked
+from fastcore_at.methods.batch import Batch, Clock, known
+from fastcore_at.methods.network import Network
 from fastcore_at.methods.sources import (
     CYCLIC_30,
     IMAGENET_90,
@@ -94,6 +97,17 @@ class Pgd(Attacked):
     init = "uniform"
     step_scale = 0.25
     steps = 10
+    cheap_until: Share = 0.0
+    """For this share of the epochs, the attack is FGSM-RS's one step."""
+
+    def program(self, clock: Clock[int]) -> str:
+        is_early = self.cheap_until and clock.epoch < round(self.cheap_until * known(clock.epochs, "epochs"))
+        return "cheap" if is_early else "main"
+
+    def attack(self, network: Network, batch: Batch) -> Attack:
+        is_cheap = batch.program == "cheap"
+        attacker = replace(self, steps=1, step_scale=FgsmRs.step_scale) if is_cheap else self
+        return Attacked.attack(attacker, network, batch)
 
 
 class PgdSmoothed(Pgd):

@@ -49,7 +49,7 @@ def check_plausible(
     ahead = [
         (int(theirs.sum()), options)
         for options, rival in _rivals(network, name, normalization, x.shape[1])
-        if (theirs := _if_clearly_better(rival, right, x, y)) is not None
+        if (theirs := _if_clearly_better(rival, right, x, y)) is not None and not _only_guesses(theirs, y)
     ]
     setup = f"As {name} with normalization {normalization}, the checkpoint gets {int(right.sum())}"
     if ahead:
@@ -58,14 +58,18 @@ def check_plausible(
             f"{setup} of {len(y)} clean images right, but {count} with {options}. "
             f"Use what it was trained with. {_OVERRIDE}"
         )
-    recalls = [float(right[y == label].float().mean()) for label in y.unique()]
-    chance = 1 / max(len(recalls), 2)
-    if len(y) >= _BATCH and sum(recalls) / len(recalls) < chance + _SKILL * (1 - chance):
+    if len(y) >= _BATCH and _only_guesses(right, y):
         raise InputError(
             f"{setup} of {len(y)} clean images right, which is little better than guessing. Check its "
             f"architecture, its normalization, the data set and the order of the classes. {_OVERRIDE}"
         )
     return _drift(model, network, x[: 2 * _BATCH]) if len(y) >= _BATCH else []
+
+
+def _only_guesses(right: Tensor, y: Tensor) -> bool:
+    recalls = [float(right[y == label].float().mean()) for label in y.unique()]
+    chance = 1 / max(len(recalls), 2)
+    return sum(recalls) / len(recalls) < chance + _SKILL * (1 - chance)
 
 
 def _right(model: nn.Module, x: Tensor, y: Tensor) -> Tensor:

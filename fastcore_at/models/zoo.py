@@ -15,6 +15,8 @@ BUILT_IN: dict[str, Callable[[int, int], nn.Module]] = {
     "resnet8": resnet8,
     "resnet18": resnet18,
     "resnet50": resnet50,
+    "resnet8-silu": partial(resnet8, silu=True),
+    "resnet18-silu": partial(resnet18, silu=True),
     "preactresnet18": PreActResNet18,
     "preactresnet18-las": partial(PreActResNet18, final_norm=False),
     "preactresnet18-las-tiny": partial(PreActResNet18, final_norm=False, grid=2),

@@ -9,6 +9,7 @@ from torch.nn.modules.batchnorm import _NormBase
 from fastcore_at import plugins
 from fastcore_at.engine.engine import Engine
 from fastcore_at.engine.layout import probe
+from fastcore_at.engine.muon import Muon
 from fastcore_at.engine.options import Extent
 from fastcore_at.engine.ranks import Ranks
 from fastcore_at.errors import InputError
@@ -16,6 +17,7 @@ from fastcore_at.loaders import Data
 from fastcore_at.loaders.feeds import Choice, choose_loader, open_feed
 from fastcore_at.loaders.training_feed import TrainingFeed
 from fastcore_at.models.checkpoint import Card, with_normalization
+from fastcore_at.models.initialization import start_as_identity, whiten_stem
 from fastcore_at.models.zoo import is_factory
 from fastcore_at.training.feeding import Feeding
 from fastcore_at.training.job import Job
@@ -24,6 +26,8 @@ from fastcore_at.training.splits import as_tensors
 from fastcore_at.training.state import State
 from fastcore_at.training.timetable import Phase, Timetable
 from fastcore_at.training.validation import Validator
+
+_WHITENING_IMAGES = 512
 
 
 @dataclass(frozen=True)
@@ -49,6 +53,7 @@ def assemble(job: Job, model: nn.Module, ranks: Ranks) -> Assembly:
         raise InputError(f"The labels go up to {data.num_classes - 1}, but the model has {classes} outputs.")
     for size in filter(None, (phase.image_size for phase in timetable.phases)):
         probe(model, sample.new_zeros(*sample.shape[:2], size, size))
+    _initialize(model, job)
     for weight in (parameter for parameter in model.parameters() if parameter.ndim == 4):
         weight.data = weight.detach().to(memory_format=layout)
 
@@ -75,6 +80,17 @@ def assemble(job: Job, model: nn.Module, ranks: Ranks) -> Assembly:
     return Assembly(state, Feeding(timetable, engine, open_for), loader, card, validator)
 
 
+def _initialize(model: nn.Module, job: Job) -> None:
+    if job.settings.dirac:
+        start_as_identity(model)
+    if job.settings.whiten:
+        data, method = job.splits.train, job.method
+        images, _ = as_tensors(data.take(slice(None, None, -(-len(data) // _WHITENING_IMAGES))))
+        whiten_stem(
+            model, images, method.eps if method.norm == "linf" else method.eps / images[0].numel() ** 0.5
+        )
+
+
 def _optimizer(model: nn.Module, settings: Settings) -> torch.optim.Optimizer:
     norms = (module for module in model.modules() if isinstance(module, _NormBase))
     spared = set() if settings.decay_norms else {p for norm in norms for p in norm.parameters()}
@@ -86,6 +102,8 @@ def _optimizer(model: nn.Module, settings: Settings) -> torch.optim.Optimizer:
     ]
     if settings.optimizer == "adamw":
         return torch.optim.AdamW(groups, fused=True)
+    if settings.optimizer == "muon":
+        return Muon(groups, filter_rate=settings.filter_rate)
     return torch.optim.SGD(groups, momentum=settings.momentum, nesterov=settings.nesterov)
 
 

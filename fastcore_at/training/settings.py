@@ -16,6 +16,7 @@ from fastcore_at.training.presets import PRESETS
 _OPTIMIZERS: dict[str, dict[str, Any]] = {
     "sgd": {"lr": None, "weight_decay": 5e-4},
     "adamw": {"lr": 1e-3, "weight_decay": 0.01},
+    "muon": {"lr": 0.2, "weight_decay": 0.0},
 }
 
 SOURCE_KEYS = ("data", "val_data", "test_data", "extra_data")
@@ -44,7 +45,7 @@ class Settings(EngineOptions):
 
     epochs: Count = 110
     batch_size: Count = 128
-    optimizer: Literal["sgd", "adamw"] = "sgd"
+    optimizer: Literal["sgd", "adamw", "muon"] = "sgd"
     schedule: Literal["multistep", "cyclic", "onecycle", "cosine", "piecewise"] = "multistep"
     lr: Positive | None = None
     milestones: tuple[Share, ...] = (100 / 110, 105 / 110)
@@ -57,6 +58,9 @@ class Settings(EngineOptions):
     nesterov: bool = False
     weight_decay: NonNegative = 5e-4
     decay_norms: bool = True
+    filter_rate: Positive = 0.2
+    whiten: bool = False
+    dirac: bool = False
 
     phase_ends: tuple[Share, ...] = ()
     phase_sizes: tuple[Positive, ...] = ()
@@ -123,6 +127,8 @@ def resolve(
         )
     if settings.nesterov and not (settings.momentum and settings.optimizer == "sgd"):
         raise InputError("nesterov needs SGD, with a momentum above 0.")
+    if settings.filter_rate != Settings.filter_rate and settings.optimizer != "muon":
+        raise InputError("filter_rate does nothing without optimizer=muon.")
     rising = list(settings.knots) == sorted(set(settings.knots))
     if settings.schedule == "piecewise" and not (rising and len(settings.knots) == len(settings.levels) > 1):
         raise InputError(

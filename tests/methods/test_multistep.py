@@ -79,3 +79,18 @@ def test_closing_an_epoch_checks_what_it_is_given():
     for held_out, cause in [([], "held-out"), ([(x * 255, y)], r"\[0, 1\]"), ([(x, y + 4)], "Labels")]:
         with pytest.raises(fat.InputError, match=cause):
             step.close_epoch(held_out)
+
+
+def test_pgd_is_fgsm_rs_while_it_is_cheap(graphs):
+    def weights_after(batches, method, **options):
+        torch.manual_seed(0)
+        model = tiny_resnet()
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        step = fat.make_step(model, optimizer, method, seed=0, epochs=4, batches_per_epoch=1, **options)
+        for _ in range(batches):
+            step(*batch())
+        return model.conv1.weight
+
+    cheap = {"method": "pgd", "steps": 3, "cheap_until": 0.5}
+    assert torch.equal(weights_after(2, **cheap), weights_after(2, "fgsm-rs"))
+    assert not torch.equal(weights_after(3, **cheap), weights_after(3, "fgsm-rs"))

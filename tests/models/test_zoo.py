@@ -66,3 +66,11 @@ def test_outside_models_return_logits(name):
 def test_bad_names_are_refused(name, cause):
     with pytest.raises(InputError, match=cause):
         build_model(name, 10)
+
+
+@pytest.mark.parametrize("name", ["resnet8", "resnet18"])
+def test_a_silu_form_has_the_same_keys_and_no_relu(name):
+    smooth = build_model(f"{name}-silu", 10)
+    assert smooth.state_dict().keys() == build_model(name, 10).state_dict().keys()
+    called = {getattr(node.target, "__name__", "") for node in torch.fx.symbolic_trace(smooth).graph.nodes}
+    assert "silu" in called and "relu_" not in called

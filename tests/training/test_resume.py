@@ -32,6 +32,14 @@ VARIANTS |= {
     "dropout": {"model": DROPOUT},
     "fp16": {"precision": "fp16"},
     "adamw": {"optimizer": "adamw", "mix": "cutmix", "auto_augment": True},
+    "muon": {
+        "optimizer": "muon",
+        "whiten": True,
+        "dirac": True,
+        "method": "pgd",
+        "steps": 2,
+        "cheap_until": 0.5,
+    },
     "nesterov": {"nesterov": True, "clip_norm": 1, "method": "elle", "adaptive": True},
 }
 
