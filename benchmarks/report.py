@@ -17,6 +17,7 @@ import triton
 
 import fastcore_at
 from fastcore_at.kernels.network import tuner
+from fastcore_at.training.usage import cpu_name, hardware_name
 
 Entry = dict[str, Any]
 
@@ -95,13 +96,10 @@ def failures(value: Any, where: str = "") -> list[str]:
 
 
 def _hardware(device: torch.device) -> Entry:
-    cpus = Path("/proc/cpuinfo")
-    named = re.search(r"model name\s*: (.+)", cpus.read_text()) if cpus.exists() else None
-    cpu = named[1] if named else platform.machine()
-    threads = torch.get_num_threads()
+    cpu, threads = cpu_name(), torch.get_num_threads()
     found: Entry = {"device": device.type, "cpu": cpu, "cores": os.cpu_count(), "threads": threads}
     if device.type != "cuda":
-        return found | {"name": f"{cpu}, {threads} thread{'s' * (threads > 1)}"}
+        return found | {"name": hardware_name(device)}
     gpu = torch.cuda.get_device_properties(device)
     return found | {
         "name": gpu.name,

@@ -59,13 +59,14 @@ def write_tensors(path: Path, tensors: Mapping[str, Tensor], facts: Mapping[str,
         partial.write_bytes(safetensors.torch.save(copies, metadata))
 
 
-def read_tensors(path: Path) -> tuple[dict[str, Tensor], dict[str, Any]]:
+def read_tensors(path: Path, facts_only: bool = False) -> tuple[dict[str, Tensor], dict[str, Any]]:
     try:
         with safetensors.safe_open(path, "pt") as file:
             facts = json.loads((file.metadata() or {})[_METADATA_KEY])
             check_version(path, facts.pop("format_version"), FORMAT_VERSION)
+            names = [] if facts_only else file.keys()
             # Copies, so that nothing points into a file that a later save replaces.
-            return {name: file.get_tensor(name).clone() for name in file.keys()}, facts  # noqa: SIM118
+            return {name: file.get_tensor(name).clone() for name in names}, facts
     except (safetensors.SafetensorError, json.JSONDecodeError) as error:
         raise InputError(f"{path} is cut short, or is not a safetensors file: {error}") from error
     except KeyError:
@@ -86,8 +87,8 @@ def save_checkpoint(path: Path, state: Mapping[str, Tensor], card: Card) -> None
     write_tensors(path, state, dataclasses.asdict(card))
 
 
-def read_checkpoint(path: Path) -> tuple[dict[str, Tensor], Card]:
-    state, facts = read_tensors(path)
+def read_checkpoint(path: Path, facts_only: bool = False) -> tuple[dict[str, Tensor], Card]:
+    state, facts = read_tensors(path, facts_only)
     try:
         return state, Card(**facts)
     except TypeError:

@@ -48,11 +48,11 @@ class Run:
 
     @property
     def best(self) -> Card:
-        return read_checkpoint(self.tensors_path("best"))[1]
+        return read_checkpoint(self.tensors_path("best"), facts_only=True)[1]
 
     @property
     def last(self) -> Card:
-        return read_checkpoint(self.tensors_path("last"))[1]
+        return read_checkpoint(self.tensors_path("last"), facts_only=True)[1]
 
 
 def stored_config(run: Run) -> dict[str, Any] | None:

@@ -13,12 +13,14 @@ from fastcore_at.errors import FastcoreError
 from fastcore_at.loaders.resident import batch_sizes
 from fastcore_at.models.checkpoint import Card, save_checkpoint
 from fastcore_at.training import validation
+from fastcore_at.training.board import Board
 from fastcore_at.training.folder import Run, finite_or_none, write_history
 from fastcore_at.training.interrupts import deferred_signals
 from fastcore_at.training.progress import Display, Pace, clock, training_summary
 from fastcore_at.training.schedule import rates_at
 from fastcore_at.training.settings import Settings
 from fastcore_at.training.state import State
+from fastcore_at.training.usage import Usage
 from fastcore_at.training.validation import ROBUST, WATCHED, Validator, rank
 
 # An epoch's end is saved too, unless saving would take over this share of the time.
@@ -63,13 +65,14 @@ class Loop:
         self._total = len(self._sizes) * settings.epochs
         # The checkpoint is the record of its own score, so a crash between two writes cannot part them.
         self._best = rank(run.best.validation) if run.tensors_path("best").exists() else None
+        self._usage, self._board = Usage(self._engine.device), Board(run, settings.tensorboard)
         self._signals: list[int] = []
         self._saved_at, self._saving_seconds = time.perf_counter(), 0.0
 
     def train(self, on_first_step: Callable[[], None]) -> None:
         settings, log = self._settings, self._state.log
         self._after_step = on_first_step
-        with deferred_signals() as self._signals:
+        with self._board.opened(log.rows), deferred_signals() as self._signals:
             try:
                 with self._display.showing(
                     Pace(self._total, settings.epochs, settings.validations or 1), settings.batch_size
@@ -121,7 +124,7 @@ class Loop:
         speed = f"{sum(self._sizes) / log.epoch_seconds:,.0f} img/s"
         line = f"epoch {epochs_done}/{self._settings.epochs}  loss {means['loss']:.3f}"
         line += f"  {training_summary(means)}  {speed}"
-        row |= self._inspect(epochs_done)
+        row |= self._inspect(epochs_done) | self._usage.read()
         if "validation" in row:
             scored = (name for name in ("live", "average") if name in row["validation"])
             line += "".join(f" | {name}: {scores_text(row['validation'][name])}" for name in scored)
@@ -141,6 +144,7 @@ class Loop:
                 alarm=True,
             )
         write_history(self._run, log.rows)
+        self._board.add(row)
         cheap = self._saving_seconds <= _SAVING_SHARE * (time.perf_counter() - self._saved_at)
         if cheap or epochs_done == self._settings.epochs:
             self._save()

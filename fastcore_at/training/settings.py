@@ -25,7 +25,7 @@ _OPTIMIZERS: dict[str, dict[str, Any]] = {
     "adamw": {"lr": 1e-3, "weight_decay": 0.01},
 }
 
-INCIDENTAL = ("data", "val_data", "test_data", "device", "save_every", "fuse", "capture")
+INCIDENTAL = ("data", "val_data", "test_data", "device", "save_every", "fuse", "capture", "tensorboard")
 """Keys that may change when a run resumes. The data is compared by its content."""
 
 
@@ -72,6 +72,7 @@ class Settings(EngineOptions):
     validations: Count | None = None
     watch_samples: Whole | None = None
     save_every: NonNegative = 120.0
+    tensorboard: bool = False
 
 
 def check_keys(method: type[Method], given: Mapping[str, Any]) -> dict[str, Any]:

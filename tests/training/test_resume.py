@@ -26,7 +26,7 @@ def assert_same_run(first, second):
         assert first.tensors_path(name).read_bytes() == second.tensors_path(name).read_bytes()
     assert_same_state(*(read_tensors(run.tensors_path("resume"))[0] for run in (first, second)))
     untimed = [
-        [{k: v for k, v in row.items() if "seconds" not in k} for row in run.history]
+        [{k: v for k, v in row.items() if "seconds" not in k and k != "peak_memory"} for row in run.history]
         for run in (first, second)
     ]
     assert untimed[0] == untimed[1]

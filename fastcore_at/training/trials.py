@@ -1,0 +1,116 @@
+"""Reads a run's folder into the record that reports are made from."""
+
+import dataclasses
+import json
+from collections.abc import Collection, Iterator
+from math import isclose
+from pathlib import Path
+from typing import Any
+
+from fastcore_at.errors import InputError
+from fastcore_at.methods import METHODS
+from fastcore_at.models.checkpoint import Card
+from fastcore_at.reporting.manifest import CHECKPOINTS
+from fastcore_at.reporting.records import Attack, Conditions, Score, Trial
+from fastcore_at.training.folder import Run
+from fastcore_at.training.results import stored_results
+from fastcore_at.training.settings import INCIDENTAL, Settings
+from fastcore_at.training.validation import ROBUST
+
+_IN_EVERY_ROW = {"epoch", "seconds", "train", "attack_success_rate"}
+
+
+def read_trial(folder: Path, only: Collection[str] | None = None) -> Trial:
+    """`only` names the files of the evaluations that count. One damaged run does not stop a report."""
+    try:
+        return _read(Run(folder), only)
+    except (InputError, OSError) as error:
+        problem = str(error).replace(f"{folder}/", "")
+    except (ValueError, KeyError, TypeError, AttributeError):
+        problem = "its config.toml, metrics.jsonl or evaluations are damaged."
+    return Trial(folder, None, "unreadable", problem)
+
+
+def _read(run: Run, only: Collection[str] | None) -> Trial:
+    config, history = run.config, run.history
+    if not all(row.keys() >= _IN_EVERY_ROW for row in history):
+        raise InputError("metrics.jsonl is not that of a run.")
+    data = Path(config["data"]).name
+    trial = Trial(run.path, config["seed"], "finished", "", _defining(config), data, history)
+    if len(history) < config["epochs"]:
+        trial.status, trial.detail = "unfinished", f"{len(history)} of {config['epochs']} epochs."
+        return trial
+    cards = _cards(run)
+    for result in stored_results(run.path):
+        wanted = only is None or Path(result["stored"] or "").name in only
+        if wanted and _is_current(result, cards, config):
+            trial.scores += _scores(result, trial)
+    return trial
+
+
+def _cards(run: Run) -> dict[str, Card]:
+    """Checkpoints may have been deleted to save space."""
+    return {name: getattr(run, name) for name in CHECKPOINTS if run.tensors_path(name).exists()}
+
+
+def _defining(config: dict[str, Any]) -> dict[str, Any]:
+    # A run from before a setting existed ran with its default.
+    classes: list[Any] = [Settings, *([METHODS[config["method"]]] if config["method"] in METHODS else [])]
+    defaults = {field.name: field.default for cls in classes for field in dataclasses.fields(cls)}
+    ignored = ("seed", "format_version", "identity", *INCIDENTAL)
+    settings = {key: value for key, value in (defaults | config).items() if key not in ignored}
+    settings = {key: value for key, value in settings.items() if value not in (None, dataclasses.MISSING)}
+    digests = {f"{key}_digest": value for key, value in config["identity"].items()}
+    # This one is taken in an order that follows the seed, so the set's path has to stand for it.
+    if digests.pop("val_data_digest", None):
+        settings["chosen_on"] = config["test_data" if config["select_on"] == "test" else "val_data"]
+    return json.loads(json.dumps(settings | digests))
+
+
+def _is_current(result: dict[str, Any], cards: dict[str, Card], config: dict[str, Any]) -> bool:
+    """Not so if it was taken before the run went on, or of the weights in another model or normalisation."""
+    checkpoint = Path(result["checkpoint"]).stem
+    if checkpoint not in CHECKPOINTS or any(result[key] != config[key] for key in ("mean", "std")):
+        return False
+    if result["model"] != config["model"] and ":" not in result["model"]:
+        return False
+    if card := cards.get(checkpoint):
+        return (result["epoch"], result["weights"]) == (card.epoch, card.weights)
+    return checkpoint == "best" or result["epoch"] == config["epochs"]
+
+
+def conditions_of(facts: dict[str, Any], trial: Trial) -> Conditions:
+    # Each seed draws its own hold-out from the training data.
+    content = trial.settings["data_digest"] if facts["split"] == "hold-out" else facts["data_digest"]
+    return Conditions(
+        Path(facts["data"]).name, content, *(facts[k] for k in ("split", "samples", "eps", "norm"))
+    )
+
+
+def _scores(result: dict[str, Any], trial: Trial) -> Iterator[Score]:
+    conditions, checkpoint = conditions_of(result, trial), Path(result["checkpoint"]).stem
+    for name, accuracy in result["accuracy"].items():
+        unusual = name.startswith(("pgd-", "cw-")) and not isclose(result["step_size"], result["eps"] / 4)
+        restarts = max((stage["restarts"] for stage in result["stages"][name]), default=1)
+        attack = Attack(name, result["titles"][name], result["step_size"] if unusual else None, restarts)
+        chose = bool(result["split_chose_checkpoint"])
+        yield Score(conditions, checkpoint, attack, float(accuracy), chose, tuple(result["warnings"]))
+
+
+def validation_scores(trial: Trial) -> Iterator[Score]:
+    """What the checkpoints say of themselves."""
+    chooser = trial.settings.get("chosen_on")
+    for checkpoint, card in _cards(Run(trial.folder)).items():
+        if ROBUST in (scores := card.validation):
+            conditions = Conditions(
+                Path(chooser).name if chooser else trial.data,
+                f"{card.trained_on} {chooser}",
+                scores["split"],
+                scores["samples"],
+                card.eps,
+                card.norm,
+                in_training=True,
+                balanced=scores["balanced"],
+            )
+            for name in ("clean", ROBUST):
+                yield Score(conditions, checkpoint, Attack(name, name), scores[name], checkpoint == "best")

@@ -1,0 +1,52 @@
+import mmap
+import sys
+
+import pytest
+import torch
+
+from fastcore_at.errors import InputError
+from fastcore_at.training.board import Board
+from fastcore_at.training.usage import Usage
+
+
+def test_each_epoch_records_the_hardware_and_the_peak_memory(train):
+    for row in train(device="cpu").history:
+        assert f"{torch.get_num_threads()} thread" in row["hardware"] and row["peak_memory"] > 2**26
+
+
+@pytest.mark.parametrize("name", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_the_peak_outlasts_the_memory_and_starts_anew_with_each_run(name):
+    usage, size = Usage(device := torch.device(name)), 2**28
+    before = usage.read()["peak_memory"]
+    if name == "cuda":
+        torch.ones(size, dtype=torch.uint8, device=device)
+    else:
+        # Not from the heap, which keeps what is freed.
+        with mmap.mmap(-1, size) as block:
+            block[:: mmap.PAGESIZE] = bytes(size // mmap.PAGESIZE)
+    assert usage.read()["peak_memory"] > before + size / 2
+    assert Usage(device).read()["peak_memory"] < before + size / 2
+
+
+def test_tensorboard_gets_each_epoch_once_also_after_a_restart(train):
+    events = pytest.importorskip("tensorboard.backend.event_processing.event_accumulator")
+    run = train(tensorboard=True)
+
+    def logged(tag):
+        scalars = events.EventAccumulator(str(run.path / "tensorboard")).Reload().Scalars(tag)
+        return [(scalar.step, pytest.approx(scalar.value)) for scalar in scalars]
+
+    assert [(row["epoch"], row["train"]["loss"]) for row in run.history] == logged("train/loss")
+    assert logged("validation/live/pgd-10")[-1] == (2, run.history[-1]["validation"]["live"]["pgd-10"])
+    with Board(run, True).opened(run.history[:1]):
+        pass
+    assert [step for step, _ in logged("train/loss")] == [1]
+    # Logging is no part of what makes a run the same one.
+    assert train(tensorboard=False).history == run.history
+
+
+def test_without_tensorboard_only_a_run_that_asks_for_it_is_refused(train, monkeypatch, workdir):
+    monkeypatch.setitem(sys.modules, "torch.utils.tensorboard", None)
+    with pytest.raises(InputError, match="pip install tensorboard"):
+        train(tensorboard=True)
+    assert not (train(epochs=1).path / "tensorboard").exists()
