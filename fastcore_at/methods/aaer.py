@@ -26,6 +26,8 @@ class Aaer(FgsmRs):
 
     loss_gap_weight: NonNegative = 2.5
     variation_weight: NonNegative = 1.5
+    variation_cap: NonNegative = 0.0
+    """0 is none."""
 
     def fit(self, network: Network, batch: Batch, attack: Attack) -> Outcome:
         outcome, before = super().fit(network, batch, attack), attack.at_start.logits.detach()
@@ -33,6 +35,7 @@ class Aaer(FgsmRs):
         abnormal = (drop > 0).to(drop.dtype)
         variation = (outcome.logits - before).square().sum(1)
         excess = (_mean(variation, abnormal) - _mean(variation.detach(), 1 - abnormal)).relu()
+        excess = excess.clamp(max=self.variation_cap) if self.variation_cap else excess
         penalty = self.loss_gap_weight * _mean(drop, abnormal) + self.variation_weight * excess
         share = abnormal.mean()
         return outcome.plus("abnormality", penalty * share * (share < 1), 1.0)

@@ -21,6 +21,8 @@ class Free(Method):
     fixed = GATE_OPTIONS
 
     replays: Count = 8
+    carry_over: bool = True
+    """Whether a batch starts from the last one's perturbation, or from none."""
 
     def passes(self) -> tuple[int, int, int]:
         return self.replays, 0, self.replays
@@ -37,6 +39,8 @@ class Free(Method):
 
         def move(gradient: Tensor) -> None:
             torch.sub(self.step(point, gradient, batch.x), batch.x, out=delta)
+            if not self.carry_over:
+                delta.mul_((batch.noise.key[1] + 1) % self.replays != 0)
 
         def fit(batch: Batch) -> Outcome:
             logits = network(point).logits

@@ -23,6 +23,8 @@ class GradAlign(Attacked):
     recipe = {**CYCLIC_30, "lr": 0.3, "peak_at": 0.4, "cycle_momentum": False}
 
     alignment_weight: NonNegative = 0.2
+    box_noise: bool = False
+    """Whether the second gradient's point is kept within [0, 1]."""
 
     def passes(self) -> tuple[int, int, int]:
         """The double backward costs about two weight-gradient passes."""
@@ -30,7 +32,7 @@ class GradAlign(Attacked):
         return forward + 1, to_input + 1, to_weights + 2
 
     def fit(self, network: Network, batch: Batch, attack: Attack) -> Outcome:
-        elsewhere = self.threat.start(batch.x, "uniform", batch.noise, box=False)
+        elsewhere = self.threat.start(batch.x, "uniform", batch.noise, box=self.box_noise)
         second = network.differentiable_gradient(
             lambda out: self.attack_objective(out.logits, batch), elsewhere
         )

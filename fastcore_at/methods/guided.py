@@ -5,7 +5,7 @@ from torch import Tensor
 
 from fastcore_at.methods.batch import Batch, Clock
 from fastcore_at.methods.random_starts import FgsmBr
-from fastcore_at.options import NonNegative
+from fastcore_at.options import NonNegative, Positive
 
 
 class Guided(FgsmBr):
@@ -34,6 +34,12 @@ class Gat(Guided):
 
     regularizer = "guided"
     late_factor: NonNegative = 4.0
+    softmax_twice_unguided: bool = False
+    """As in the FastAT benchmark: attacks without the penalty hand probabilities to their loss."""
+
+    def attack_objective(self, logits: Tensor, batch: Batch) -> Tensor:
+        twice = self.softmax_twice_unguided and not self.regularizes_attack(batch)
+        return super().attack_objective(logits.softmax(1) if twice else logits, batch)
 
     def weight(self, batch: Batch) -> Tensor:
         late = batch.clock.epoch_of(100) > 85
@@ -53,6 +59,9 @@ class Nuat(Guided):
     }
 
     regularizer = "nuclear"
+    full_weight_at: Positive = 0.9
+    """The share of the run over which the weight rises from 0."""
 
     def weight(self, batch: Batch) -> Tensor:
-        return torch.clamp(batch.clock.epoch_of(100) / 90, max=1).to(batch.x.dtype) * super().weight(batch)
+        risen = batch.clock.epoch_of(100) / (100 * self.full_weight_at)
+        return torch.clamp(risen, max=1).to(batch.x.dtype) * super().weight(batch)

@@ -126,6 +126,13 @@ CASES = {
         both("abnormal", "excess"),
         4,
     ),
+    "aaer-capped": Case(
+        "aaer", penalties.Aaer, {"variation_cap": 1e-6}, {"cap": 1e-6}, both("abnormal", "excess"), 4
+    ),
+    "free-reset": Case("free", starts.Free, {"replays": 3, "carry_over": False}, {"m": 3, "resets": True}),
+    "grad-align-boxed": Case("grad-align", penalties.GradAlign, {"box_noise": True}, {"boxed": True}),
+    "gat-twice": Case("gat", penalties.Gat, {"softmax_twice_unguided": True}, {"twice": True}),
+    "nuat-ramp": Case("nuat", penalties.Nuat, {"full_weight_at": 1}, {"ramp": 1}, epochs=2),
     "pco": Case("pco", stored.Pco, reaches=both("reset"), epochs=2),
     "zero-grad": Case("zero-grad", starts.ZeroGrad),
     "rs-cs": Case("rs-cs", stored.RsCs, reaches=STEADYING, epochs=6),
@@ -182,4 +189,4 @@ CASES = {
 }
 
 # Where seed 0 does not reach every branch.
-SEEDS = {"aaer": 5, "aaer-n-fgsm": 7, "auto-ema": 2}
+SEEDS = {"aaer": 5, "aaer-capped": 5, "aaer-n-fgsm": 7, "auto-ema": 2}

@@ -19,13 +19,14 @@ from tests.methods.transcriptions.law import guided, nuclear
 
 
 class GradAlign(Definition):
-    weight, random_start = 0.2, False
+    weight, random_start, boxed = 0.2, False, False
 
     def loss(self, x, y):
         eta = leaf(box(EPS * self.noise.uniform(x.shape), x) if self.random_start else torch.zeros_like(x))
         g1 = gradient(F.cross_entropy(self.model(x + eta), y), eta)
         delta = box(project(eta.detach() + (1.25 if self.random_start else 1) * EPS * g1.sign()), x)
-        noisy = leaf(x + EPS * self.noise.uniform(x.shape))
+        noise = EPS * self.noise.uniform(x.shape)
+        noisy = leaf(x + (box(noise, x) if self.boxed else noise))
         (g2,) = torch.autograd.grad(F.cross_entropy(self.model(noisy), y), noisy, create_graph=True)
         cosines = [
             (a * b).sum() / a.norm() / b.norm() for a, b in zip(g1, g2, strict=True) if a.any() and b.any()
@@ -35,6 +36,7 @@ class GradAlign(Definition):
 
 class Gat(Definition):
     penalty = staticmethod(guided)
+    twice = False
 
     def weight(self):
         # After epoch 85 of 100.
@@ -48,16 +50,19 @@ class Gat(Definition):
             attack = F.cross_entropy(z_start, y)
             if self.branch("odd batch", self.number % 2):
                 attack = attack + self.weight() * self.penalty(z_start, z_clean.detach())
+            elif self.twice:
+                attack = F.cross_entropy(z_start.softmax(1), y)
             delta = step(eta, EPS, attack, x)
         return F.cross_entropy(z_clean, y) + self.weight() * self.penalty(self.model(x + delta), z_clean)
 
 
 class Nuat(Gat):
     penalty = staticmethod(nuclear)
+    ramp = 0.9
 
     def weight(self):
         # Level from epoch 90 of 100.
-        top = 0.9 * self.epochs
+        top = self.ramp * self.epochs
         self.branch("late", self.epoch > top)
         return 4.5 * min(self.epoch, top) / top
 
@@ -96,7 +101,7 @@ class ElleA(Elle):
 
 
 class Aaer(Definition):
-    on_n_fgsm, lambda2, lambda3 = False, 2.5, 1.5
+    on_n_fgsm, lambda2, lambda3, cap = False, 2.5, 1.5, torch.inf
 
     def loss(self, x, y):
         eta = leaf(box((2 if self.on_n_fgsm else 1) * EPS * self.noise.uniform(x.shape), x))
@@ -112,5 +117,5 @@ class Aaer(Definition):
         gap = v[abnormal].mean() - v[~abnormal].mean().detach()
         inner = self.lambda2 * (before - after)[abnormal].mean()
         if self.branch("excess", gap > 0):
-            inner = inner + self.lambda3 * gap
+            inner = inner + self.lambda3 * gap.clamp(max=self.cap)
         return F.cross_entropy(z, y) + int(abnormal.sum()) / len(x) * inner

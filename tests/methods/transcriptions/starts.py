@@ -107,7 +107,7 @@ class Ckpt(Definition):
 
 
 class Free(Definition):
-    m, delta = 8, None
+    m, delta, resets = 8, None, False
 
     def run(self, x, y):
         if self.delta is None:
@@ -116,6 +116,8 @@ class Free(Definition):
             delta = leaf(self.delta[: len(x)])
             loss = self.descend(F.cross_entropy(self.model(x + delta), y))
             self.delta[: len(x)] = box(project(delta.detach() + EPS * delta.grad.sign()), x)
+        if self.resets:
+            self.delta.zero_()
         return loss
 
     def state(self):
