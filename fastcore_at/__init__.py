@@ -10,9 +10,11 @@ if TYPE_CHECKING:
     from fastcore_at.evaluation import evaluate
     from fastcore_at.models.loading import load
     from fastcore_at.training import train
+    from fastcore_at.training.report import report
+    from fastcore_at.training.sweeps import sweep
 
 __version__ = "0.1.0"
-__all__ = ["InputError", "accelerate", "evaluate", "load", "make_step", "train"]
+__all__ = ["InputError", "accelerate", "evaluate", "load", "make_step", "report", "sweep", "train"]
 
 _HOMES = {
     "InputError": "errors",
@@ -20,6 +22,8 @@ _HOMES = {
     "evaluate": "evaluation",
     "load": "models.loading",
     "make_step": "engine.step",
+    "report": "training.report",
+    "sweep": "training.sweeps",
     "train": "training",
 }
 

@@ -4,7 +4,8 @@ import sys
 
 import typer
 
-from fastcore_at.cli import evaluate, heap, info, pack, train
+from fastcore_at import heap
+from fastcore_at.cli import evaluate, info, pack, report, sweep, train
 from fastcore_at.errors import FastcoreError
 
 app = typer.Typer(
@@ -16,6 +17,9 @@ app = typer.Typer(
 )
 app.command("train")(train.command)
 app.command("eval")(evaluate.command)
+app.command("report")(report.command)
+app.command("sweep")(sweep.command)
+app.command("recipes")(sweep.recipes)
 app.command("pack")(pack.command)
 app.command("methods")(info.methods)
 app.command("doctor")(info.doctor)

@@ -1,7 +1,7 @@
 """`fastcore-at train`."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Option
 
@@ -37,6 +37,9 @@ def command(
     seed: int | None = None,
     device: Annotated[Text, Option(help="auto, cpu, cuda or cuda:N.")] = None,
     precision: Annotated[Text, Option(help="auto, fp32, bf16 or fp16.")] = None,
+    recipe: Annotated[
+        Text, Option(metavar="NAME", help="See `fastcore-at recipes`, or a FILE.toml. Options win over it.")
+    ] = None,
     config: Annotated[Path | None, Option(help="A TOML file of settings. Options win over it.")] = None,
     assignments: Annotated[
         list[str] | None, Option("--set", metavar="KEY=VALUE", help="Any setting, or option of the method.")
@@ -44,20 +47,32 @@ def command(
     out: Annotated[Path | None, Option(metavar="DIR", help="[default: runs/METHOD-DATA-SEED]")] = None,
 ) -> None:
     """Train a robust model. The same command again resumes the run."""
-    given = {key: value for key, value in locals().items() if value is not None}
-    if ffcv is not None:
-        if data is not None:
-            raise InputError("--ffcv is --data for a .beton. Give one of them.")
-        given["data"] = given.pop("ffcv")
-    for assignment in given.pop("assignments", []):
-        key, equals, value = (part.strip() for part in assignment.partition("="))
-        key = key.replace("-", "_")
-        if not equals:
-            raise InputError(f"--set takes KEY=VALUE, not {assignment!r}.")
-        if key in given:
-            raise InputError(f"{key} is given twice.")
-        given[key] = value
+    given = keywords(locals())
 
     from fastcore_at.training import train
 
     train(**given)
+
+
+def keywords(options: dict[str, Any]) -> dict[str, Any]:
+    """A command's options, as the library takes them."""
+    given = {key: value for key, value in options.items() if value is not None}
+    if "ffcv" in given:
+        if "data" in given:
+            raise InputError("--ffcv is --data for a .beton. Give one of them.")
+        given["data"] = given.pop("ffcv")
+    assignments = given.pop("assignments", [])
+    return given | assigned("--set", assignments, given)
+
+
+def assigned(option: str, assignments: list[str], taken: dict[str, Any]) -> dict[str, str]:
+    values: dict[str, str] = {}
+    for assignment in assignments:
+        key, equals, value = (part.strip() for part in assignment.partition("="))
+        key = key.replace("-", "_")
+        if not equals:
+            raise InputError(f"{option} takes KEY=VALUE, not {assignment!r}.")
+        if key in taken or key in values:
+            raise InputError(f"{key} is given twice.")
+        values[key] = value
+    return values

@@ -54,6 +54,7 @@ __all__ = [
     "Task",
     "create_method",
     "find_method",
+    "method_name",
     "read_images",
     "write_images",
 ]
@@ -117,6 +118,12 @@ def find_method(method: str | type[Method]) -> type[Method]:
     if found.__abstractmethods__:
         raise InputError(f"{method} must define loss(self, network, batch).")
     return found
+
+
+def method_name(method: type[Method]) -> str:
+    """What `find_method` finds it by."""
+    names = {cls: name for name, cls in METHODS.items()}
+    return names.get(method, f"{method.__module__}:{method.__qualname__}")
 
 
 def create_method(method: str | type[Method], **options: Any) -> Method:

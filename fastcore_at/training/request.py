@@ -13,9 +13,10 @@ from torch import nn
 from fastcore_at.errors import InputError
 from fastcore_at.loaders import Source
 from fastcore_at.loaders.sources import is_built_in
-from fastcore_at.methods import METHODS, Method, find_method
+from fastcore_at.methods import Method, find_method, method_name
 from fastcore_at.models.checkpoint import OWN_MODULE
 from fastcore_at.training.config_file import read_config
+from fastcore_at.training.recipes import read_recipe
 from fastcore_at.training.settings import check_keys
 
 IN_MEMORY = "<in memory>"
@@ -32,16 +33,24 @@ class Request:
     out: Path
 
 
-def read_request(keywords: Mapping[str, Any], config: str | Path | None) -> Request:
+def read_given(keywords: Mapping[str, Any], config: str | Path | None) -> dict[str, Any]:
+    """Keywords win over the file's settings."""
     given = read_config(Path(config).expanduser()) if config else {}
     for key in ("format_version", "identity"):
         given.pop(key, None)
-    given |= {key: value for key, value in keywords.items() if value is not None}
-    out = given.pop("out", None)
+    return given | {key: value for key, value in keywords.items() if value is not None}
+
+
+def read_request(keywords: Mapping[str, Any], config: str | Path | None) -> Request:
+    given = read_given(keywords, config)
+    out, stem = given.pop("out", None), ""
+    if "recipe" in given:
+        recipe = read_recipe(given.pop("recipe"))
+        given = recipe.settings_for(given.get("method")) | given
+        stem = recipe.name
 
     method = find_method(given.get("method", "law"))
-    names = {cls: name for name, cls in METHODS.items()}
-    given["method"] = names.get(method, f"{method.__module__}:{method.__qualname__}")
+    given["method"] = method_name(method)
     module = given["model"] if isinstance(given.get("model"), nn.Module) else None
     if module is not None:
         given["model"] = OWN_MODULE
@@ -57,7 +66,9 @@ def read_request(keywords: Mapping[str, Any], config: str | Path | None) -> Requ
     given = check_keys(method, given)
     if out is None:
         parts = given["method"].rpartition(":")[2], Path(given["data"]).stem, str(given.get("seed", 0))
-        out = Path("runs", "-".join(re.sub(r"[^\w.]+", "-", part).strip("-") for part in parts))
+        out = Path(
+            "runs", "-".join(re.sub(r"[^\w.]+", "-", part).strip("-") for part in (stem, *parts) if part)
+        )
     return Request(given, method, module, sources, Path(out).expanduser())
 
 

@@ -53,7 +53,7 @@ def train(
     *,
     out: str | Path | None = None,
     config: str | Path | None = None,
-    progress: bool = True,
+    progress: bool | Display = True,
     **settings: Any,
 ) -> Run:
     """Train, or resume the run in `out`. A finished run is left alone.
@@ -62,7 +62,7 @@ def train(
     `model` may be your own nn.Module, which ends with the run's last weights.
     """
     request = read_request({"method": method, "data": data, "out": out, **settings}, config)
-    run, display = Run(request.out), Display(progress)
+    run, display = Run(request.out), progress if isinstance(progress, Display) else Display(progress)
     job = _plan(request, stored_config(run) or {})
     with _own_generators(job.settings.seed, job.device), _model_for(request, job) as model:
         _train(run, job, model, display)

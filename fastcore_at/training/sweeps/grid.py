@@ -1,0 +1,65 @@
+"""The rows that a sweep asks for: methods or a recipe's rows, by every choice of the varied options."""
+
+import dataclasses
+import itertools
+import re
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from fastcore_at.errors import InputError
+from fastcore_at.methods import find_method, method_name
+from fastcore_at.reporting.manifest import Row
+from fastcore_at.training.recipes import Recipe
+
+# A comma that is not inside brackets, so that a value may be a list.
+_BETWEEN_VALUES = re.compile(r",(?![^\[(]*[\])])")
+
+
+@dataclass(frozen=True)
+class Wish:
+    """A row as its recipe has it, and what the user gave for it."""
+
+    row: Row
+    given: dict[str, Any]
+
+
+def listed(key: str, values: Any) -> list[Any]:
+    """From text with commas, a collection or one value; each once."""
+    if isinstance(values, str):
+        values = [part.strip() for part in _BETWEEN_VALUES.split(values) if part.strip()]
+    found = list(values) if isinstance(values, Iterable) else [values]
+    if not found:
+        raise InputError(f"{key} needs at least one value.")
+    return [value for place, value in enumerate(found) if value not in found[:place]]
+
+
+def wishes(
+    recipe: Recipe | None, methods: Any, labels: list[str], vary: Mapping[str, Any], given: Mapping[str, Any]
+) -> list[Wish]:
+    names = [] if methods is None else [method_name(find_method(each)) for each in listed("methods", methods)]
+    names = list(dict.fromkeys(names))
+    if recipe:
+        rows = recipe.rows_for(names, labels)
+    elif labels:
+        raise InputError("--row chooses rows of a --recipe.")
+    else:
+        rows = [Row(name, name, {"method": name}) for name in names or ["law"]]
+    choices = list(_choices(vary))
+    return [Wish(_varied(row, choice), {**given, **choice}) for row in rows for choice in choices]
+
+
+def _choices(vary: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
+    for key in vary:
+        if key in ("method", "seed"):
+            raise InputError(f"Vary the {key} with --{key}s.")
+        if key in ("device", "out"):
+            raise InputError(f"{key} cannot be varied.")
+    for values in itertools.product(*(listed(key, each) for key, each in vary.items())):
+        yield dict(zip(vary, values, strict=True))
+
+
+def _varied(row: Row, choice: Mapping[str, Any]) -> Row:
+    varied = {key: str(value) for key, value in choice.items()}
+    label = ", ".join([row.label, *(f"{key}={value}" for key, value in varied.items())])
+    return dataclasses.replace(row, label=label, varied=varied)
