@@ -101,7 +101,7 @@ def _row(stored: dict[str, Any]) -> Row:
         if Path(name).is_absolute() or ".." in Path(name).parts:
             raise ValueError(name)
     published = Published(**stored["published"]) if stored["published"] else None
-    return Row(**stored | {"published": published, "cells": cells})
+    return dataclasses.replace(Row(**stored), published=published, cells=cells)
 
 
 def write_manifest(folder: Path, manifest: Manifest) -> None:

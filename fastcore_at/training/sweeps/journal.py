@@ -84,12 +84,10 @@ class Journal:
         left = self._estimate.seconds_left(tasks := self._left(), workers)
         if left is not None and not self._has_forecast:
             self._has_forecast = True
-            self.say(
-                f"Estimated total time for {len(tasks)} cells: about {clock(left)}, from the pace so far."
-            )
+            self.say(f"Estimated total time, from the pace so far: about {clock(left)}.")
         if self._live.is_started:
             lines = [f"{device}  {task}: {self._stages[task]}" for task, (device, _) in self._running.items()]
-            lines.append(f"{len(tasks)} cells to go" + (f", about {clock(left)}" if left else ""))
+            lines.append(f"cells to go: {len(tasks)}" + (f", about {clock(left)}" if left else ""))
             self._live.update(Text("\n".join(lines)), refresh=True)
 
     def _left(self) -> list[Task]:

@@ -140,7 +140,7 @@ class Planner:
                     cell.status = "pending"
                     finished.add((row.label, cell.seed))
         if finished:
-            self._say(f"The scoring has changed, so {len(finished)} finished runs are scored again.")
+            self._say("The scoring has changed, so the finished runs are scored again.")
         return finished
 
     def _warn_of_uneven_rows(self, wishes: Sequence[Wish]) -> None:

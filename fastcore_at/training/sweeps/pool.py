@@ -12,10 +12,9 @@ from fastcore_at.training.loop import Stopped
 from fastcore_at.training.sweeps.devices import Slot
 from fastcore_at.training.sweeps.journal import Journal
 from fastcore_at.training.sweeps.plan import Task
-from fastcore_at.training.sweeps.process import Worker
+from fastcore_at.training.sweeps.process import SECONDS_TO_SAVE, Worker
 
 _SECONDS_BETWEEN_LOOKS = 0.25
-_SECONDS_TO_SAVE = 60.0
 
 
 class Pool:
@@ -101,7 +100,7 @@ class Pool:
         busy = [worker for worker, task in self._workers.items() if task]
         for worker in busy:
             worker.ask_to_stop()
-        deadline = time.monotonic() + _SECONDS_TO_SAVE
+        deadline = time.monotonic() + SECONDS_TO_SAVE
         while not all(worker.ending() for worker in busy) and time.monotonic() < deadline:
             time.sleep(_SECONDS_BETWEEN_LOOKS / 5)
         for worker in busy:

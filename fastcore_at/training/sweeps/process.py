@@ -11,6 +11,9 @@ from typing import Any
 
 from fastcore_at.training.sweeps.devices import Slot
 
+SECONDS_TO_SAVE = 60.0
+"""After it is asked to stop, and before it is killed."""
+
 # Not multiprocessing, which would import the caller's script again and run its sweep a second time.
 _START = (
     "import json, sys; sys.path[:] = json.loads(sys.argv[1]); "

@@ -114,7 +114,7 @@ def _summary(folder: Path, manifest: Manifest, tasks: list[Task]) -> str:
         sum(cell.status == "done" for row in manifest.rows for cell in row.cells),
     )
     lines = [
-        f"{manifest.title or 'Sweep'}: {len(tasks)} cells to run and {done} already finished, in {folder}",
+        f"{manifest.title or 'Sweep'}, in {folder}. Cells: {len(tasks)} to run, {done} already finished",
         f"Best and last are scored by {', '.join(scoring.attacks)} at eps {in_255ths(scoring.eps)} "
         f"({scoring.norm})" + (f", on at most {scoring.samples} images" if scoring.samples else ""),
         *(f"{row.label} cannot be run: {row.missing}" for row in manifest.rows if row.missing),

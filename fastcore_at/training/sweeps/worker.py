@@ -27,6 +27,7 @@ from fastcore_at.training.folder import Run
 from fastcore_at.training.progress import Display
 from fastcore_at.training.results import Place
 from fastcore_at.training.run import train
+from fastcore_at.training.sweeps.process import SECONDS_TO_SAVE
 
 Send = Callable[..., None]
 
@@ -110,6 +111,8 @@ def _listen(descriptor: int, orders: "queue.SimpleQueue[dict[str, Any]]") -> Non
         for line in lines:
             orders.put(json.loads(line))
     signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGTERM)
+    time.sleep(SECONDS_TO_SAVE)
+    os.killpg(os.getpid(), signal.SIGKILL)
 
 
 def main(device: str, orders_from: int, events_to: int) -> None:

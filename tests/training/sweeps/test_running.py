@@ -65,7 +65,7 @@ def is_alive(pid):
 def test_killed_half_way_and_started_again_it_ends_with_the_same_table(capsys):
     unbroken = fat.sweep(METHODS, [0, 1], out="unbroken", **QUICK)
     assert len(set(mishaps.workers())) == 1, "one worker serves every cell"
-    assert "Estimated total time for 4 cells" in capsys.readouterr().err
+    assert "Estimated total time" in capsys.readouterr().err
 
     arguments = ["sweep", "--methods", METHODS, "--seeds", "0,1", *OPTIONS, "--out", "broken"]
     mishaps.arrange("none", "none", "SIGKILL")
