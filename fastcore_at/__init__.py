@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from fastcore_at.engine.fusion import accelerate
+    from fastcore_at.engine.loss import make_loss
     from fastcore_at.engine.step import make_step
     from fastcore_at.errors import InputError
     from fastcore_at.evaluation import evaluate
@@ -14,13 +15,24 @@ if TYPE_CHECKING:
     from fastcore_at.training.sweeps import sweep
 
 __version__ = "0.1.0"
-__all__ = ["InputError", "accelerate", "evaluate", "load", "make_step", "report", "sweep", "train"]
+__all__ = [
+    "InputError",
+    "accelerate",
+    "evaluate",
+    "load",
+    "make_loss",
+    "make_step",
+    "report",
+    "sweep",
+    "train",
+]
 
 _HOMES = {
     "InputError": "errors",
     "accelerate": "engine.fusion",
     "evaluate": "evaluation",
     "load": "models.loading",
+    "make_loss": "engine.loss",
     "make_step": "engine.step",
     "report": "training.report",
     "sweep": "training.sweeps",

@@ -1,7 +1,6 @@
 """Works out a row's run without training it, so that a mistake shows before any cell starts."""
 
 import contextlib
-import dataclasses
 import json
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -19,16 +18,16 @@ from fastcore_at.models import build_model
 from fastcore_at.models.checkpoint import is_own_model
 from fastcore_at.training.folder import Run, check_same_run, stored_config
 from fastcore_at.training.identity import model_digest
-from fastcore_at.training.request import IN_MEMORY, SOURCE_KEYS, Request, read_request
-from fastcore_at.training.run import _plan
-from fastcore_at.training.settings import Settings
+from fastcore_at.training.job import plan
+from fastcore_at.training.request import IN_MEMORY, Request, read_request
+from fastcore_at.training.settings import SOURCE_KEYS, Settings
 from fastcore_at.training.splits import read_held
 
 
 @dataclass(frozen=True)
 class Preview:
     given: dict[str, Any]
-    """Checked keywords for `train`, as JSON holds them, without the seed and the device."""
+    """Checked keywords for `train`, as JSON holds them, without the seed."""
     settings: Settings
     method: Method
     shape: tuple[int, int, int]
@@ -58,18 +57,17 @@ class Checker:
 
     def preview(self, keywords: Mapping[str, Any], seed: int, folder: Path | None = None) -> Preview:
         """Refuses what `train` would refuse before its first step, and another run in `folder`."""
-        # On the CPU, so that this process holds no GPU memory.
-        request = read_request({**keywords, "seed": seed, "device": "cpu", "out": folder}, None)
+        request = read_request({**keywords, "seed": seed, "out": folder}, None)
         _check_portable(request)
         stored = stored_config(Run(folder)) if folder else None
-        job = _plan(request, stored or {})
+        # For the CPU, so that this process holds no GPU memory.
+        job = plan(request, stored or {}, torch.device("cpu"))
         settings, data = job.settings, job.splits.train
         job.method.confidence(data.num_classes)
         digest, flops = self._model_facts(settings.model, data.shape, data.num_classes)
         if folder:
-            values = dataclasses.asdict(settings) | job.method.options()
-            check_same_run(Run(folder), values, job.identity | {"model": digest})
-        given = {key: value for key, value in request.given.items() if key not in ("seed", "device")}
+            check_same_run(Run(folder), job.values(), job.identity | {"model": digest}, job.defaults)
+        given = {key: value for key, value in request.given.items() if key != "seed"}
         return Preview(
             json.loads(json.dumps(given)),
             settings,

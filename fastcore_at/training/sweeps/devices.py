@@ -6,7 +6,9 @@ from dataclasses import dataclass
 
 import torch
 
+from fastcore_at.engine.launcher import is_launched
 from fastcore_at.engine.precision import choose_device
+from fastcore_at.errors import InputError
 from fastcore_at.training.sweeps.grid import listed
 
 
@@ -21,6 +23,8 @@ class Slot:
 
 def slots_for(devices: str | torch.device | Iterable[str]) -> list[Slot]:
     """auto and cuda are every visible GPU. A device that is named twice gets two workers."""
+    if is_launched():
+        raise InputError("A sweep starts a process for each GPU by itself. Run it without torchrun.")
     given = str(devices).split(",") if isinstance(devices, str | torch.device) else devices
     names = [name for each in given for name in _spelt_out(str(each).strip())] or listed("device", ())
     threads = str(max(torch.get_num_threads() // len(names), 1))
@@ -28,7 +32,8 @@ def slots_for(devices: str | torch.device | Iterable[str]) -> list[Slot]:
     slots = []
     for name in names:
         kind, _, index = name.partition(":")
-        environment = {"OMP_NUM_THREADS": threads}
+        # The streaming loaders divide the cores by LOCAL_WORLD_SIZE.
+        environment = {"OMP_NUM_THREADS": threads, "LOCAL_WORLD_SIZE": str(len(names))}
         if kind == "cuda":
             # A worker that sees one GPU cannot leave a context on another.
             environment["CUDA_VISIBLE_DEVICES"] = visible.split(",")[int(index)].strip() if visible else index

@@ -255,3 +255,10 @@ def test_each_worker_sees_only_its_own_gpu(monkeypatch, named, visible, seen):
     assert [(slot.device, slot.environment["CUDA_VISIBLE_DEVICES"]) for slot in slots] == [
         ("cuda", each) for each in seen
     ]
+
+
+def test_a_sweep_under_torchrun_is_refused(plan, monkeypatch):
+    monkeypatch.setenv("RANK", "1")
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    with pytest.raises(InputError, match="without torchrun"):
+        plan()
