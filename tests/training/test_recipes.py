@@ -4,6 +4,7 @@ import dataclasses
 import re
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 
@@ -16,7 +17,7 @@ from fastcore_at.training.recipes import read_recipe, recipe_names
 from fastcore_at.training.request import read_request
 from fastcore_at.training.schedule import rates_at
 from fastcore_at.training.settings import resolve
-from tests.support.tiny import batch, quick, sgd, tiny_resnet
+from tests.support.tiny import batch, quick, sgd, stripes, tiny_resnet
 
 RECIPES = {name: read_recipe(name) for name in recipe_names()}
 SETS = {
@@ -80,6 +81,33 @@ def test_each_distinct_method_takes_a_step():
         step = fat.make_step(model, sgd(model), method=name, precision="fp32", **extent, **options)
         step(*batch(), torch.arange(8))
         assert model.linear.weight.isfinite().all() and not model.linear.weight.equal(before), name
+
+
+def kind_of_run(row):
+    """What `train` does around the method's step."""
+    settings = resolved(row)[0]
+    parts = settings.cutout, settings.auto_augment, settings.clip_norm, settings.phase_ends, settings.mean
+    return settings.preset, settings.schedule, settings.optimizer, settings.select_on, *map(bool, parts)
+
+
+@pytest.mark.parametrize("key", [kind_of_run, pytest.param(repr, marks=pytest.mark.exhaustive)])
+def test_rows_train_on_stand_in_data(workdir, key):
+    data, test = stripes(22, classes=11), stripes(11, seed=1, classes=11)
+    np.savez("set.npz", x_train=data.images, y_train=data.labels, x_test=test.images, y_test=test.labels)
+    rows = {key(row): row for recipe in RECIPES.values() for row in recipe.rows}
+    for number, row in enumerate(rows.values()):
+        settings = resolved(row)[0]
+        small = {"model": "tests.support.tiny:tiny_resnet", "batch_size": 8, "hold_out": 2, "val_samples": 2}
+        small |= {"epochs": 5 if settings.phase_ends else 1, "image_size": 16 * bool(settings.image_size)}
+        stand_in = {
+            "data": "set.npz",
+            "preset": settings.preset,
+            "precision": "fp32",
+            **small,
+            **quick(row.method),
+        }
+        run = fat.train(**row.settings | stand_in, out=f"run{number}", progress=False)
+        assert run.history[-1]["train"]["loss"] is not None, row.label
 
 
 def test_each_model_takes_its_recipes_images():
