@@ -26,9 +26,9 @@ def as_markdown(study: Study) -> str:
 
 def _pipes(table: Table) -> str:
     """Padded, so that it also reads well in a terminal."""
-    columns = []
-    for column in table.columns:
-        texts = [escapes.markdown(str(each)) for each in (column.heading, *column.cells)]
+    columns, rows = [], [row for row, _ in table.text_rows()]
+    for column, *cells in zip(table.columns, *rows, strict=True):
+        texts = [escapes.markdown(text) for text in (column.heading, *cells)]
         width = max(3, *map(len, texts))
         padded = [text.rjust(width) if column.numeric else text.ljust(width) for text in texts]
         columns.append([padded[0], "-" * (width - 1) + (":" if column.numeric else "-"), *padded[1:]])
@@ -47,17 +47,19 @@ def _float(table: Table, study: Study) -> Iterator[str]:
         r"\centering\small",
         rf"\caption{{{escapes.latex(title + table.caption)}}}",
     )
-    # It shrinks only if it is wider than the page.
+    # It shrinks only if it is too tall or too wide for the page.
+    yield r"\par\smallskip"
+    yield r"\resizebox*{!}{\ifdim\totalheight>.7\textheight.7\textheight\else\totalheight\fi}{%"
     yield r"\resizebox{\ifdim\width>\linewidth\linewidth\else\width\fi}{!}{%"
     yield rf"\begin{{tabular}}{{{''.join('r' if column.numeric else 'l' for column in table.columns)}}}"
     yield r"\toprule"
     yield " & ".join(escapes.latex(column.heading) for column in table.columns) + r" \\"
-    for row, start in zip(table.rows, table.starts, strict=True):
+    for row, start in table.text_rows():
         yield from [r"\midrule"] * start
         # Braced, since a rule of booktabs would take a leading parenthesis as its own.
-        first, *others = (escapes.latex(str(cell)) for cell in row)
+        first, *others = map(escapes.latex, row)
         yield " & ".join([f"{{{first}}}" if first.startswith("(") else first, *others]) + r" \\"
-    yield from (r"\bottomrule", r"\end{tabular}}", r"\par\smallskip\footnotesize\raggedright")
+    yield from (r"\bottomrule", r"\end{tabular}}}", r"\par\smallskip\footnotesize\raggedright")
     for text in (*(note.text for note in table.notes), *study.notes):
         yield escapes.latex(text) + r"\par"
     yield r"\end{table*}"

@@ -16,9 +16,6 @@ class Cell(NamedTuple):
     text: str = ""
     published: str = ""
 
-    def __str__(self) -> str:
-        return f"{self.text} (publ. {self.published})" if self.published else self.text
-
 
 class Column(NamedTuple):
     heading: str
@@ -44,6 +41,13 @@ class Table:
     def rows(self) -> list[tuple[Cell, ...]]:
         return list(zip(*(column.cells for column in self.columns), strict=True))
 
+    def text_rows(self) -> Iterator[tuple[list[str], bool]]:
+        """Each with its entry of `starts`. Published figures get a row under ours, which keeps it narrow."""
+        for row, start in zip(self.rows, self.starts, strict=True):
+            yield [cell.text for cell in row], start
+            if any(cell.published for cell in row):
+                yield ["", "(publ.)", *(cell.published and f"({cell.published})" for cell in row[2:])], False
+
 
 def time_unit(longest: float) -> tuple[str, float]:
     return ("s", 1) if longest < 600 else ("min", 60)
@@ -65,7 +69,11 @@ def lay_out(summary: Summary) -> Table:
     caption = f"Accuracy (%) on {summary.conditions}." if summary.conditions else "No run has scores yet."
     return Table(
         caption + f" Trained with {shared}." * bool(shared),
-        [column for column in columns if any(str(cell) not in ("", NONE) for cell in column.cells)],
+        [
+            column
+            for column in columns
+            if any(cell.published or cell.text not in ("", NONE) for cell in column.cells)
+        ],
         starts,
         [line.status != "finished" or bool(line.warnings) for line in lines],
         [Note(text, alarm=True) for text in dict.fromkeys(_alarms(lines))]
@@ -120,7 +128,7 @@ def _remark(line: Line, lines: Iterable[Line]) -> str:
     if line.status != "finished":
         remarks.append(f"{_seeds(line.trials)} {line.status}" if line.trials else line.status)
     elif any(other.group is line.group and other.status == "collapsed" for other in lines):
-        remarks.append("without the collapsed")
+        remarks.append(f"{_seeds(line.trials)} only")
     return "; ".join(remarks + ["see warning"] * bool(line.warnings))
 
 

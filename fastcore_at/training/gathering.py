@@ -55,7 +55,7 @@ def _search(folder: Path, depth: int) -> Iterator[Path]:
 
 def _groups_of(row: Row, sweep: Path) -> list[Group]:
     """One, unless the cells turn out to differ in more than their seed."""
-    notes = [f"our guess: {guess}" for guess in row.guesses]
+    notes = [f"(our guess) {guess}" for guess in row.guesses]
     if row.departures:
         hidden = ", so the published figures are not shown" * (row.published is not None)
         notes.append(f"differs from the recipe in {', '.join(row.departures)}{hidden}.")
@@ -67,7 +67,7 @@ def _groups_of(row: Row, sweep: Path) -> list[Group]:
 def _trial_of(cell: Cell, sweep: Path) -> Trial:
     folder = sweep / cell.folder
     if Run(folder).config_path.exists():
-        trial = read_trial(folder, [Path(name).name for name in cell.evaluations.values()])
+        trial = read_trial(folder, cell.evaluations)
     else:
         gone = cell.status == "done"
         trial = Trial(folder, None, "unreadable" if gone else "not started", "its folder is gone." * gone)

@@ -2,14 +2,14 @@
 
 import dataclasses
 import json
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator, Mapping
 from math import isclose
 from pathlib import Path
 from typing import Any
 
 from fastcore_at.errors import InputError
 from fastcore_at.methods import METHODS
-from fastcore_at.models.checkpoint import Card
+from fastcore_at.models.checkpoint import OWN_MODULE, Card
 from fastcore_at.reporting.manifest import CHECKPOINTS
 from fastcore_at.reporting.records import Attack, Conditions, Score, Trial
 from fastcore_at.training.folder import Run
@@ -20,8 +20,8 @@ from fastcore_at.training.validation import ROBUST
 _IN_EVERY_ROW = {"epoch", "seconds", "train", "attack_success_rate"}
 
 
-def read_trial(folder: Path, only: Collection[str] | None = None) -> Trial:
-    """`only` names the files of the evaluations that count. One damaged run does not stop a report."""
+def read_trial(folder: Path, only: Mapping[str, str] | None = None) -> Trial:
+    """`only` names each checkpoint's one evaluation. One damaged run does not stop a report."""
     try:
         return _read(Run(folder), only)
     except (InputError, OSError) as error:
@@ -31,7 +31,7 @@ def read_trial(folder: Path, only: Collection[str] | None = None) -> Trial:
     return Trial(folder, None, "unreadable", problem)
 
 
-def _read(run: Run, only: Collection[str] | None) -> Trial:
+def _read(run: Run, only: Mapping[str, str] | None) -> Trial:
     config, history = run.config, run.history
     if not all(row.keys() >= _IN_EVERY_ROW for row in history):
         raise InputError("metrics.jsonl is not that of a run.")
@@ -40,11 +40,18 @@ def _read(run: Run, only: Collection[str] | None) -> Trial:
     if len(history) < config["epochs"]:
         trial.status, trial.detail = "unfinished", f"{len(history)} of {config['epochs']} epochs."
         return trial
-    cards = _cards(run)
-    for result in stored_results(run.path):
-        wanted = only is None or Path(result["stored"] or "").name in only
-        if wanted and _is_current(result, cards, config):
-            trial.scores += _scores(result, trial)
+    cards, results = _cards(run), stored_results(run.path)
+    for checkpoint in CHECKPOINTS:
+        if only is None:
+            own = [result for result in results if Path(result["checkpoint"]).stem == checkpoint]
+            # A sweep attacks only "best" if "last" has the same weights.
+            wanted = own or (results if checkpoint == "last" and cards.keys() == {*CHECKPOINTS} else [])
+        else:
+            name = Path(only.get(checkpoint, "")).name
+            wanted = [result for result in results if Path(result["stored"]).name == name]
+        for result in wanted:
+            if _is_current(result, checkpoint, cards.get(checkpoint), config):
+                trial.scores += _scores(result, checkpoint, trial)
     return trial
 
 
@@ -67,14 +74,13 @@ def _defining(config: dict[str, Any]) -> dict[str, Any]:
     return json.loads(json.dumps(settings | digests))
 
 
-def _is_current(result: dict[str, Any], cards: dict[str, Card], config: dict[str, Any]) -> bool:
+def _is_current(result: dict[str, Any], checkpoint: str, card: Card | None, config: dict[str, Any]) -> bool:
     """Not so if it was taken before the run went on, or of the weights in another model or normalisation."""
-    checkpoint = Path(result["checkpoint"]).stem
-    if checkpoint not in CHECKPOINTS or any(result[key] != config[key] for key in ("mean", "std")):
+    if config["model"] not in (result["model"], OWN_MODULE):
         return False
-    if result["model"] != config["model"] and ":" not in result["model"]:
+    if any(result[key] != config[key] for key in ("mean", "std")):
         return False
-    if card := cards.get(checkpoint):
+    if card:
         return (result["epoch"], result["weights"]) == (card.epoch, card.weights)
     return checkpoint == "best" or result["epoch"] == config["epochs"]
 
@@ -87,13 +93,13 @@ def conditions_of(facts: dict[str, Any], trial: Trial) -> Conditions:
     )
 
 
-def _scores(result: dict[str, Any], trial: Trial) -> Iterator[Score]:
-    conditions, checkpoint = conditions_of(result, trial), Path(result["checkpoint"]).stem
+def _scores(result: dict[str, Any], checkpoint: str, trial: Trial) -> Iterator[Score]:
+    conditions = conditions_of(result, trial)
     for name, accuracy in result["accuracy"].items():
         unusual = name.startswith(("pgd-", "cw-")) and not isclose(result["step_size"], result["eps"] / 4)
         restarts = max((stage["restarts"] for stage in result["stages"][name]), default=1)
         attack = Attack(name, result["titles"][name], result["step_size"] if unusual else None, restarts)
-        chose = bool(result["split_chose_checkpoint"])
+        chose = checkpoint == "best" and bool(result["split_chose_checkpoint"])
         yield Score(conditions, checkpoint, attack, float(accuracy), chose, tuple(result["warnings"]))
 
 

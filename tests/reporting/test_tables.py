@@ -1,9 +1,11 @@
+import dataclasses
 import json
 import shutil
 
 import pytest
 
 import fastcore_at as fat
+from fastcore_at.models.checkpoint import read_checkpoint, save_checkpoint
 from fastcore_at.reporting.manifest import Cell, Published, Row
 from fastcore_at.training.assessment import assess
 from fastcore_at.training.folder import write_history
@@ -91,7 +93,7 @@ def test_a_collapsed_seed_stands_apart_with_its_own_scores(forge, runs):
     forge("b", 42, seed=1)
     forge("c", 1, seed=2, collapse=2)
     assert [(row["n"], row["PGD-10"], row["Remarks"]) for row in tables(runs)[0]][1::2] == [
-        ("2", "40.00 ± 1.41", "without the collapsed"),
+        ("2", "40.00 ± 1.41", "seeds 0, 1 only"),
         ("1", "0.00", "seed 2 collapsed"),
     ]
     for format in ("markdown", "latex", "csv"):
@@ -155,7 +157,8 @@ def test_a_sweep_shows_every_cell_and_the_published_figures(forge, runs):
     assert [
         (row["Method"], row["PGD-10"], row["Remarks"]) for row in table if row["Checkpoint"] != "last"
     ] == [
-        ("LAW", "40.00 (publ. 57.33 ± 0.15)", ""),
+        ("LAW", "40.00", ""),
+        ("", "(57.33 ± 0.15)", ""),
         ("", "", "seed 1 failed"),
         ("", "", "seed 2 unfinished"),
         ("", "", "seed 3 not started"),
@@ -163,7 +166,7 @@ def test_a_sweep_shows_every_cell_and_the_published_figures(forge, runs):
         ("Other eps", "20.00", ""),
         ("Theirs", "", "cannot be run"),
     ]
-    assert table[0]["Time / FGSM-RS"] == "- (publ. 1.40)"
+    assert (table[1]["Checkpoint"], table[1]["Time / FGSM-RS"]) == ("(publ.)", "(1.40)")
     text = fat.report(runs)
     said = (
         "Table 4",
@@ -201,6 +204,19 @@ def test_scores_of_other_weights_give_way_to_the_runs_own_validation(forge, runs
     (line,) = robust(runs)
     assert float(line["mean"]) == pytest.approx(run.best.validation["pgd-10"])
     assert (line["split"], line["scored_in_training"]) == ("hold-out", "True")
+
+
+def test_one_evaluation_serves_best_and_last_only_if_they_are_the_same_weights(forge, runs):
+    run = forge("a", 40)
+    next(run.path.glob("evaluations/last*")).unlink()
+    cell = done(run)
+    cell.evaluations["last"] = cell.evaluations["best"]
+    write_sweep(runs, [Row("LAW", "law", cells=[cell])])
+    state, card = read_checkpoint(run.tensors_path("best"))
+    for weights, scores in ((card.weights, ["40"]), ("others", [])):
+        save_checkpoint(run.tensors_path("last"), state, dataclasses.replace(card, weights=weights))
+        for folder in (runs, run):
+            assert [line["mean"] for line in robust(folder, checkpoint="last")] == scores
 
 
 def test_of_repeated_evaluations_the_lowest_counts(forge, runs):
