@@ -64,7 +64,7 @@ class Loop:
             lambda: rank(run.best.validation) if run.tensors_path("best").exists() else None
         )
         self._poll = Poll(self._ranks)
-        self._usage = Usage(self._engine.device)
+        self._usage = Usage(self._engine.device, self._ranks.world)
         self._board = Board(run, settings.tensorboard and self._ranks.leads)
         self._signals: list[int] = []
         self._saved_at, self._saving_seconds = time.perf_counter(), 0.0

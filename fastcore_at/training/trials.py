@@ -40,18 +40,12 @@ def _read(run: Run, only: Mapping[str, str] | None) -> Trial:
     if len(history) < config["epochs"]:
         trial.status, trial.detail = "unfinished", f"{len(history)} of {config['epochs']} epochs."
         return trial
-    cards, results = _cards(run), stored_results(run.path)
-    for checkpoint in CHECKPOINTS:
-        if only is None:
-            own = [result for result in results if Path(result["checkpoint"]).stem == checkpoint]
-            # A sweep attacks only "best" if "last" has the same weights.
-            wanted = own or (results if checkpoint == "last" and cards.keys() == {*CHECKPOINTS} else [])
-        else:
-            name = Path(only.get(checkpoint, "")).name
-            wanted = [result for result in results if Path(result["stored"]).name == name]
-        for result in wanted:
-            if _is_current(result, checkpoint, cards.get(checkpoint), config):
-                trial.scores += _scores(result, checkpoint, trial)
+    cards = _cards(run)
+    for result in stored_results(run.path):
+        checkpoint, name = Path(result["checkpoint"]).stem, Path(result["stored"]).name
+        wanted = checkpoint in CHECKPOINTS and (only is None or name == Path(only.get(checkpoint, "")).name)
+        if wanted and _is_current(result, checkpoint, cards.get(checkpoint), config):
+            trial.scores += _scores(result, checkpoint, trial)
     return trial
 
 
@@ -99,7 +93,7 @@ def _scores(result: dict[str, Any], checkpoint: str, trial: Trial) -> Iterator[S
         unusual = name.startswith(("pgd-", "cw-")) and not isclose(result["step_size"], result["eps"] / 4)
         restarts = max((stage["restarts"] for stage in result["stages"][name]), default=1)
         attack = Attack(name, result["titles"][name], result["step_size"] if unusual else None, restarts)
-        chose = checkpoint == "best" and bool(result["split_chose_checkpoint"])
+        chose = bool(result["split_chose_checkpoint"])
         yield Score(conditions, checkpoint, attack, float(accuracy), chose, tuple(result["warnings"]))
 
 

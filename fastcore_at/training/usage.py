@@ -31,8 +31,9 @@ def hardware_name(device: torch.device) -> str:
 class Usage:
     """Counts from its creation, so that an earlier run in the same process does not set the peak."""
 
-    def __init__(self, device: torch.device) -> None:
+    def __init__(self, device: torch.device, ranks: int = 1) -> None:
         self._device = device
+        self._hardware = f"{ranks} x " * (ranks > 1) + hardware_name(device)
         if device.type == "cuda":
             torch.cuda.reset_peak_memory_stats(device)
         else:
@@ -41,7 +42,7 @@ class Usage:
                 Path("/proc/self/clear_refs").write_text("5")
 
     def read(self) -> dict[str, Any]:
-        return {"hardware": hardware_name(self._device), "peak_memory": self._peak_bytes()}
+        return {"hardware": self._hardware, "peak_memory": self._peak_bytes()}
 
     def _peak_bytes(self) -> int | None:
         if self._device.type == "cuda":

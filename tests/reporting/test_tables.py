@@ -1,11 +1,9 @@
-import dataclasses
 import json
 import shutil
 
 import pytest
 
 import fastcore_at as fat
-from fastcore_at.models.checkpoint import read_checkpoint, save_checkpoint
 from fastcore_at.reporting.manifest import Cell, Published, Row
 from fastcore_at.training.assessment import assess
 from fastcore_at.training.folder import write_history
@@ -204,19 +202,6 @@ def test_scores_of_other_weights_give_way_to_the_runs_own_validation(forge, runs
     (line,) = robust(runs)
     assert float(line["mean"]) == pytest.approx(run.best.validation["pgd-10"])
     assert (line["split"], line["scored_in_training"]) == ("hold-out", "True")
-
-
-def test_one_evaluation_serves_best_and_last_only_if_they_are_the_same_weights(forge, runs):
-    run = forge("a", 40)
-    next(run.path.glob("evaluations/last*")).unlink()
-    cell = done(run)
-    cell.evaluations["last"] = cell.evaluations["best"]
-    write_sweep(runs, [Row("LAW", "law", cells=[cell])])
-    state, card = read_checkpoint(run.tensors_path("best"))
-    for weights, scores in ((card.weights, ["40"]), ("others", [])):
-        save_checkpoint(run.tensors_path("last"), state, dataclasses.replace(card, weights=weights))
-        for folder in (runs, run):
-            assert [line["mean"] for line in robust(folder, checkpoint="last")] == scores
 
 
 def test_of_repeated_evaluations_the_lowest_counts(forge, runs):

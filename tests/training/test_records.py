@@ -14,6 +14,11 @@ def test_each_epoch_records_the_hardware_and_the_peak_memory(train):
         assert f"{torch.get_num_threads()} thread" in row["hardware"] and row["peak_memory"] > 2**26
 
 
+def test_several_ranks_are_other_hardware_than_one():
+    one, four = (Usage(torch.device("cpu"), ranks).read()["hardware"] for ranks in (1, 4))
+    assert four == f"4 x {one}"
+
+
 @pytest.mark.parametrize("name", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def test_the_peak_outlasts_the_memory_and_starts_anew_with_each_run(name):
     usage, size = Usage(device := torch.device(name)), 2**28
