@@ -27,3 +27,5 @@ def test_a_wheel_made_from_the_sdist_has_every_module_under_one_name(tmp_path):
     relative = (path.relative_to(ROOT).as_posix().removeprefix("fastcore_at/") for path in sources)
     assert modules == {f"fastcore_at/{name}" for name in relative}
     assert "fastcore_at/reporting/page.html.jinja" in zipfile.ZipFile(wheel).namelist()
+    recipes = {path.relative_to(ROOT).as_posix() for path in (ROOT / "fastcore_at").rglob("*.toml")}
+    assert recipes and recipes <= set(zipfile.ZipFile(wheel).namelist())

@@ -225,6 +225,13 @@ def test_the_users_options_win_and_are_named_where_they_change_the_experiment(pl
     assert row.settings["lr"] == options.get("lr", 0.05)
 
 
+def test_a_lone_row_is_run_with_each_method(plan):
+    Path("lone.toml").write_text(RECIPE.rpartition("[[rows]]")[0])
+    rows = plan(recipe="lone.toml", methods="law,fgsm")[0].rows
+    found = [(row.label, row.settings["method"], row.settings["lr"], row.departures) for row in rows]
+    assert found == [("Ours", "law", 0.05, []), ("Ours, fgsm", "fgsm", 0.05, ["method"])]
+
+
 def test_the_estimate_scales_one_cells_pace_by_each_cells_work(plan):
     manifest, tasks = plan(methods="fgsm,pgd", vary={"epochs": "100,300"}, epochs=None, attacks="clean")
     estimate = Estimate(tasks, manifest.scoring)
