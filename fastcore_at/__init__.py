@@ -11,9 +11,21 @@ if TYPE_CHECKING:
     from fastcore_at.evaluation import evaluate
     from fastcore_at.models.loading import load
     from fastcore_at.training import train
+    from fastcore_at.training.report import report
+    from fastcore_at.training.sweeps import sweep
 
 __version__ = "0.1.0"
-__all__ = ["InputError", "accelerate", "evaluate", "load", "make_loss", "make_step", "train"]
+__all__ = [
+    "InputError",
+    "accelerate",
+    "evaluate",
+    "load",
+    "make_loss",
+    "make_step",
+    "report",
+    "sweep",
+    "train",
+]
 
 _HOMES = {
     "InputError": "errors",
@@ -22,6 +34,8 @@ _HOMES = {
     "load": "models.loading",
     "make_loss": "engine.loss",
     "make_step": "engine.step",
+    "report": "training.report",
+    "sweep": "training.sweeps",
     "train": "training",
 }
 

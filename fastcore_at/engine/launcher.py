@@ -26,7 +26,7 @@ _SILENCE = distributed.constants.default_pg_timeout / 6
 _GRACE_SECONDS = 10.0
 
 
-def _is_launched() -> bool:
+def is_launched() -> bool:
     if not distributed.is_available():
         return False
     several = "RANK" in os.environ and os.environ.get("WORLD_SIZE", "1") != "1"
@@ -34,13 +34,13 @@ def _is_launched() -> bool:
 
 
 def is_leader() -> bool:
-    return not _is_launched() or os.environ.get("RANK", "0") == "0"
+    return not is_launched() or os.environ.get("RANK", "0") == "0"
 
 
 def own_device(name: str | torch.device) -> torch.device:
     """In a job, `auto` and `cuda` are the GPU with this process's number on its machine."""
     device = choose_device(name)
-    if device.type == "cuda" and _is_launched() and not distributed.is_initialized():
+    if device.type == "cuda" and is_launched() and not distributed.is_initialized():
         local = int(os.environ.get("LOCAL_RANK", 0))
         if ":" in str(name) and device.index != local and os.environ.get("LOCAL_WORLD_SIZE", "1") != "1":
             raise InputError(f"Each rank needs a GPU of its own, not {name}. Use CUDA_VISIBLE_DEVICES.")
@@ -53,7 +53,7 @@ def own_device(name: str | torch.device) -> torch.device:
 @contextlib.contextmanager
 def joined(device: torch.device) -> Iterator[Ranks]:
     """All processes of the job, if there is one. Inside, only rank 0 logs anything short of an error."""
-    if not _is_launched():
+    if not is_launched():
         yield ALONE
         return
     if not distributed.is_initialized():

@@ -12,12 +12,14 @@ from fastcore_at.engine.averaging import is_warm
 from fastcore_at.errors import FastcoreError
 from fastcore_at.models.checkpoint import Card, save_checkpoint
 from fastcore_at.training import validation
+from fastcore_at.training.board import Board
 from fastcore_at.training.feeding import Feeding
 from fastcore_at.training.folder import Run, finite_or_none, write_history
 from fastcore_at.training.interrupts import Poll, deferred_signals
 from fastcore_at.training.progress import Display, Pace, clock, training_summary
 from fastcore_at.training.settings import Settings
 from fastcore_at.training.state import State
+from fastcore_at.training.usage import Usage
 from fastcore_at.training.validation import ROBUST, WATCHED, Validator, rank
 
 # An epoch's end is saved too, unless saving would take over this share of the time.
@@ -62,13 +64,15 @@ class Loop:
             lambda: rank(run.best.validation) if run.tensors_path("best").exists() else None
         )
         self._poll = Poll(self._ranks)
+        self._usage = Usage(self._engine.device, self._ranks.world)
+        self._board = Board(run, settings.tensorboard and self._ranks.leads)
         self._signals: list[int] = []
         self._saved_at, self._saving_seconds = time.perf_counter(), 0.0
 
     def train(self, on_first_step: Callable[[], None]) -> None:
         settings, log = self._settings, self._state.log
         self._after_step = on_first_step
-        with deferred_signals() as self._signals:
+        with self._board.opened(log.rows), deferred_signals() as self._signals:
             try:
                 with self._display.showing(
                     Pace(self._timetable.total, settings.epochs, settings.validations or 1)
@@ -126,7 +130,7 @@ class Loop:
         speed = f"{int(engine.metrics.samples) / log.epoch_seconds:,.0f} img/s"
         line = f"epoch {epochs_done}/{self._settings.epochs}  loss {means['loss']:.3f}"
         line += f"  {training_summary(means)}  {speed}"
-        row |= self._inspect(epochs_done)
+        row |= self._inspect(epochs_done) | self._usage.read()
         if "validation" in row:
             scored = (name for name in ("live", "average") if name in row["validation"])
             line += "".join(f" | {name}: {scores_text(row['validation'][name])}" for name in scored)
@@ -146,6 +150,7 @@ class Loop:
                 alarm=True,
             )
         self._ranks.lead(lambda: write_history(self._run, log.rows))
+        self._board.add(row)
         cheap = self._saving_seconds <= _SAVING_SHARE * (time.perf_counter() - self._saved_at)
         if all(self._ranks.each(cheap)) or epochs_done == self._settings.epochs:
             self._save()

@@ -37,7 +37,7 @@ def train(
     *,
     out: str | Path | None = None,
     config: str | Path | None = None,
-    progress: bool = True,
+    progress: bool | Display = True,
     **settings: Any,
 ) -> Run:
     """Train, or resume the run in `out`. A finished run is left alone.
@@ -49,7 +49,7 @@ def train(
     request = read_request({"method": method, "data": data, "out": out, **settings}, config)
     run, device = Run(request.out), device_for(request)
     with joined(device) as ranks:
-        display = Display(progress and ranks.leads)
+        display = progress if isinstance(progress, Display) else Display(progress and ranks.leads)
         job = plan(request, ranks.lead(lambda: stored_config(run) or {}), device)
         # Each rank's dropout differs. The first weights are rank 0's.
         with (

@@ -20,7 +20,7 @@ _OPTIMIZERS: dict[str, dict[str, Any]] = {
 }
 
 SOURCE_KEYS = ("data", "val_data", "test_data", "extra_data")
-INCIDENTAL = (*SOURCE_KEYS, "device", "loader", "save_every", "fuse", "capture")
+INCIDENTAL = (*SOURCE_KEYS, "device", "loader", "save_every", "fuse", "capture", "tensorboard")
 """Keys that may change when a run resumes. The data is compared by its content."""
 
 
@@ -82,6 +82,7 @@ class Settings(EngineOptions):
     validations: Count | None = None
     watch_samples: Whole | None = None
     save_every: NonNegative = 120.0
+    tensorboard: bool = False
 
 
 def check_keys(method: type[Method], given: Mapping[str, Any]) -> dict[str, Any]:
