@@ -130,6 +130,7 @@ def capture(
                 expected = trial(without_syncs)
                 spread = _disagreement(trial(RepeatCheck(action, model, device)), expected, start)
             expected = trial(action) if ranks.joined else expected
+            ranks.prepare_capture(device)
             with _failing_together(ranks):
                 replay = loops.record(action, graphs) if loops else graphs.record(action)
             trial(action, steps=0)

@@ -2,6 +2,7 @@
 
 import atexit
 import contextlib
+import datetime
 import functools
 import gc
 import logging
@@ -15,13 +16,15 @@ import torch
 from torch import distributed
 
 from fastcore_at.engine.precision import choose_device
-from fastcore_at.engine.ranks import ALONE, PATIENCE, Ranks
+from fastcore_at.engine.ranks import ALONE, Ranks
 from fastcore_at.errors import InputError
 
 logger = logging.getLogger("fastcore_at")
 
+# For all ranks to start, and for the slowest to tune its kernels.
+_PATIENCE = datetime.timedelta(hours=1)
 _BEAT_SECONDS = 1.0
-_SILENCE = distributed.constants.default_pg_timeout / 6
+_SILENCE = datetime.timedelta(minutes=5)
 # The main thread gets this long to notice by itself. It cannot while it waits for a replay that hangs.
 _GRACE_SECONDS = 10.0
 
@@ -59,7 +62,10 @@ def joined(device: torch.device) -> Iterator[Ranks]:
     if not distributed.is_initialized():
         if device.type == "cuda":
             torch.cuda.set_device(device)
-        distributed.init_process_group("nccl" if device.type == "cuda" else "gloo", timeout=PATIENCE)
+        try:
+            distributed.init_process_group("nccl" if device.type == "cuda" else "gloo", timeout=_PATIENCE)
+        except (ValueError, distributed.DistError) as error:
+            raise InputError(f"RANK and WORLD_SIZE are set, but the job cannot be joined: {error}") from error
         atexit.register(_leave)
     ranks, level = Ranks(distributed.group.WORLD), logger.level
     logger.setLevel(level if ranks.leads else logging.ERROR)

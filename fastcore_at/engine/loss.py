@@ -56,7 +56,7 @@ class Loss:
 
     def __getstate__(self) -> dict[str, Any]:
         """Frameworks copy and pickle the module that holds this. A copy sets itself up when called."""
-        made = ("_network", "_graphs", "_key", "_probed")
+        made = ("_network", "_graphs", "_probed")
         fresh = {"_home": None, "_replays": {}, "_state": None, "_waiting": self._method_tensors()}
         return {name: value for name, value in vars(self).items() if name not in made} | fresh
 
@@ -88,7 +88,6 @@ class Loss:
         )
         self._waiting, self._state, self._replays = self._method_tensors(), None, {}
         self._probed: dict[torch.Size, tuple[torch.memory_format, int]] = {}
-        self._key = make_key(0, 0, device)
 
     def _batch(self, x: Tensor, y: Tensor, index: Tensor | None) -> Batch:
         device, dtype = home = home_of(float_tensors(self._model).values())
@@ -96,7 +95,8 @@ class Loss:
             self._move_in(device, dtype)
         # Processes that were seeded alike must still draw different noise.
         rank, world = _place_in_job()
-        key = self._key.clone()
+        # Filled, since a copy from the host would wait for the device.
+        key = torch.empty(2, dtype=torch.int64, device=device)
         key[0].fill_((self._seed + (rank << 24)) % 2**63)
         key[1].fill_(self._calls)
         if (shape := x.shape[1:]) not in self._probed:

@@ -3,6 +3,8 @@
 import contextlib
 import datetime
 import functools
+import time
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
@@ -13,8 +15,8 @@ from fastcore_at.errors import FastcoreError
 
 T = TypeVar("T")
 
-PATIENCE = datetime.timedelta(days=1)
-"""Ranks may wait long for one that reads data or attacks. A dead one closes its connections at once."""
+# A rank may wait long for one that reads data or attacks. A dead one closes its connections at once.
+_PATIENCE = datetime.timedelta(days=1)
 
 
 class RankLost(FastcoreError):
@@ -35,10 +37,12 @@ def _talking() -> Iterator[None]:
 @functools.cache
 def _host_group(group: Any) -> Any:
     """The host's decisions travel by gloo, so that they never wait for a device."""
-    if "gloo" in distributed.get_backend(group):
-        return group
     members, is_part = distributed.get_process_group_ranks(group), group is not distributed.group.WORLD
-    return distributed.new_group(members, PATIENCE, "gloo", use_local_synchronization=is_part)
+    return distributed.new_group(members, _PATIENCE, "gloo", use_local_synchronization=is_part)
+
+
+def _in_memory_order(tensor: Tensor) -> Tensor:
+    return tensor.permute(sorted(range(tensor.ndim), key=tensor.stride, reverse=True))
 
 
 class Ranks:
@@ -76,6 +80,12 @@ class Ranks:
         finally:
             self._group = group
 
+    def prepare_capture(self, device: torch.device) -> None:
+        """NCCL's watchdog polls the events of earlier calls ten times a second. Let it finish with them."""
+        if self.joined and device.type == "cuda":
+            torch.cuda.synchronize(device)
+            time.sleep(0.3)
+
     def sum(self, tensor: Tensor) -> Tensor:
         if self.joined:
             tensor = tensor.detach().clone(memory_format=torch.contiguous_format)
@@ -108,10 +118,18 @@ class Ranks:
         """`mean`, in place and in one message. In float64, equal float32 values come back unchanged."""
         if not (self.joined and tensors):
             return
-        flat = torch.cat([tensor.reshape(-1) for tensor in tensors] + [tensors[0].new_empty(0, dtype=dtype)])
+        # Type by type, since one tensor of another would cost a launch for each.
+        groups: dict[torch.dtype, list[Tensor]] = defaultdict(list)
+        for tensor in tensors:
+            groups[tensor.dtype].append(_in_memory_order(tensor))
+        joined = [torch.cat([each.reshape(-1) for each in group]).to(dtype) for group in groups.values()]
+        flat = torch.cat(joined) if len(joined) > 1 else joined[0]
         self.add_up(flat.mul_(self.share))
-        for tensor, part in zip(tensors, flat.split([tensor.numel() for tensor in tensors]), strict=True):
-            tensor.copy_((part if tensor.is_floating_point() else part.round()).view_as(tensor))
+        for (kind, group), part in zip(groups.items(), flat.split(list(map(len, joined))), strict=True):
+            pieces = (
+                (part if kind.is_floating_point else part.round()).to(kind).split([t.numel() for t in group])
+            )
+            torch._foreach_copy_(group, [piece.view_as(t) for piece, t in zip(pieces, group, strict=True)])
 
     def rows(self, tensor: Tensor) -> Tensor:
         """From a row for each of this rank's samples, those of the whole batch."""
@@ -131,7 +149,7 @@ class Ranks:
     def follow_leader(self, tensors: Sequence[Tensor]) -> None:
         """Give `tensors` the values that they have on rank 0."""
         for tensor in tensors if self.joined else ():
-            dense = tensor.permute(sorted(range(tensor.ndim), key=tensor.stride, reverse=True))
+            dense = _in_memory_order(tensor)
             sent = dense.contiguous()
             with _talking():
                 distributed.broadcast(sent, group=self._group, group_src=0)
@@ -166,10 +184,10 @@ class Ranks:
                     message[0] = action()
             except (FastcoreError, OSError) as error:
                 message[1] = error
-        result, failure = message
+        own = tuple(message)
         with _talking():
             distributed.broadcast_object_list(message, group=self._host, group_src=0)
-        result, failure = (result, failure) if self.leads else message
+        result, failure = own if self.leads else message
         if failure is not None:
             raise failure
         return result

@@ -32,6 +32,10 @@ class Update:
         perturbs: bool = False,
         ranks: Ranks = ALONE,
     ) -> None:
+        if isinstance(optimizer, torch.optim.LBFGS | torch.optim.SparseAdam):
+            raise InputError(
+                f"{type(optimizer).__name__} needs more than a step's dense gradients. Use make_loss with it."
+            )
         self._model, self._optimizer = model, optimizer
         self._averages, self._loss_scale, self._clip_norm = averages, loss_scale, clip_norm
         self._perturbs, self._ranks = perturbs, ranks
@@ -87,9 +91,11 @@ class Update:
 
     def _is_plain_sgd(self) -> bool:
         optimizer = self._optimizer
+        if type(optimizer) is not torch.optim.SGD:
+            return False
         hooked = optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks
         unusual = any(group.get("dampening") or group.get("maximize") for group in optimizer.param_groups)
-        return type(optimizer) is torch.optim.SGD and not hooked and not unusual
+        return not hooked and not unusual
 
     def _adopt_momentum(self) -> None:
         for name, parameter in self.trainable.items():

@@ -21,7 +21,9 @@ Prior = Literal["mep", "ep", "bp"]
 def batch_normalized(gradient: Tensor, batch: Batch) -> Tensor:
     """Over the L1 norm of the whole batch, as the sources have it. An fp16 overflow counts as 0."""
     gradient = gradient.nan_to_num(0, 0, 0)
-    return gradient / batch.whole.sum(torch.linalg.vector_norm(gradient, 1)).clamp_min(1e-30)
+    norm = batch.whole.mean(torch.linalg.vector_norm(gradient, 1)).clamp_min(1e-30)
+    # The gradient is that of a mean over the samples in hand.
+    return gradient / (norm if batch.whole.share == 1 else norm / batch.whole.share)
 
 
 class PriorStart(Attacked):

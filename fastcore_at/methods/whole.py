@@ -10,6 +10,10 @@ from torch import Tensor
 class Whole(Protocol):
     """Extends a sum or a mean over the samples in hand to the whole batch. Results are constants."""
 
+    @property
+    def share(self) -> float:
+        """Of the whole batch, that in hand."""
+
     def sum(self, tensor: Tensor) -> Tensor: ...
 
     def mean(self, tensor: Tensor) -> Tensor: ...
@@ -19,6 +23,8 @@ class Whole(Protocol):
 
 
 class Undivided:
+    share = 1.0
+
     def sum(self, tensor: Tensor) -> Tensor:
         return tensor
 

@@ -1,6 +1,7 @@
 """make_step in a user's own loop. Steps are captured, so that anything stale shows."""
 
 import copy
+import dataclasses
 import io
 import warnings
 
@@ -8,6 +9,7 @@ import pytest
 import torch
 from torch import nn
 from torch.nn import functional as F
+from torch.optim import lr_scheduler
 
 import fastcore_at as fat
 from fastcore_at.methods import METHODS, Method, Outcome
@@ -57,6 +59,7 @@ OPTIMIZERS = {
     "dampening": lambda model: sgd(model, dampening=0.5),
     "groups": two_groups,
     "head only": lambda model: sgd(model.linear),
+    "adagrad": lambda model: torch.optim.Adagrad([{"params": model.linear.parameters()}], eps=1e-4),
     "adamw": lambda model: torch.optim.AdamW(model.parameters(), 0.01, eps=1e-4),
 }
 
@@ -107,6 +110,37 @@ CHANGES = {
 @pytest.mark.parametrize("change", CHANGES)
 def test_nothing_goes_stale(change):
     race(between=CHANGES[change])
+
+
+SCHEDULERS = {
+    "one cycle": lambda optimizer: lr_scheduler.OneCycleLR(optimizer, [0.1, 0.3], total_steps=6),
+    "cyclic": lambda optimizer: lr_scheduler.CyclicLR(optimizer, 0.01, 0.2, step_size_up=2),
+    "restarts": lambda optimizer: lr_scheduler.CosineAnnealingWarmRestarts(optimizer, 3),
+    "sequence": lambda optimizer: lr_scheduler.SequentialLR(
+        optimizer, [lr_scheduler.LinearLR(optimizer), lr_scheduler.ExponentialLR(optimizer, 0.5)], [2]
+    ),
+}
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("name", SCHEDULERS)
+def test_two_models_in_turn_follow_a_stock_scheduler_and_a_changing_eps(name):
+    models = [tiny_resnet().double() for _ in range(2)]
+    models += copy.deepcopy(models)
+    optimizers = list(map(two_groups, models))
+    schedulers, kept = list(map(SCHEDULERS[name], optimizers)), []
+    steps = [fat.make_step(models[n], optimizers[n], "fgsm") for n in range(2)]
+    for eps in (0.03, 0.03, 0.01, 0.03):
+        for number, step in enumerate(steps):
+            x, y = batch(6, torch.float64)
+            step.method = dataclasses.replace(step.method, eps=eps)
+            kept.append((loss := step(x, y)["loss"], float(loss)))
+            plain_step(models[number + 2], optimizers[number + 2], x, y, eps)
+        for scheduler in schedulers:
+            scheduler.step()
+    for ours, theirs in zip(models[:2], models[2:], strict=True):
+        assert_same_state(ours.state_dict(), theirs.state_dict(), 1e-9)
+    assert all(loss == value for loss, value in kept)
 
 
 class Awkward(nn.Module):
@@ -260,5 +294,9 @@ def test_a_bad_setup_is_refused():
         fat.make_step(model, sgd(tiny_resnet()))
     with pytest.raises(fat.InputError, match="no larger than the others"):
         fat.make_step(model, sgd(model), smoothing=0.75)(*batch())
+    with pytest.raises(fat.InputError, match="Use make_loss"):
+        fat.make_step(model, torch.optim.LBFGS(model.parameters()))
+    with pytest.raises(fat.InputError, match="DataParallel is not"):
+        fat.make_step(nn.DataParallel(model), sgd(model))
     with pytest.raises(fat.InputError, match="float32"):
         fat.make_step(model.half(), sgd(model))
