@@ -59,6 +59,7 @@ EXTRA_STAGES = (
     _benchmark("resnet50", 480, f"{_RACE} --model torchvision:resnet50 --image-size 224 --classes 1000"),
     _benchmark("batch-512", 240, f"{_RACE} --batch-size 512"),
     _benchmark("max-autotune", 570, f"{_RACE} --compile-modes default,max-autotune-no-cudagraphs"),
+    _benchmark("loaders", 420, "loaders --cases small,large,waiting"),
     _benchmark("cold-start", 150, _FIRST_STEP),
     _benchmark("warm-start", 60, _FIRST_STEP),
 )

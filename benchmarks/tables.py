@@ -157,6 +157,31 @@ def _evaluation_tables(report: Entry) -> Iterator[Table]:
         yield Table("By stage.", ["Version", "Stage", "Survivors", "Seconds"], rows)
 
 
+def _loader_tables(report: Entry) -> Iterator[Table]:
+    setting = f"batch {report['batch_size']}, {report['workers']} workers: median (20%-80%)."
+    for result in report["results"]:
+        if "contenders" in result:
+            stored = f"{result['images']:,} {result['name']} images of {_number(result['kb_an_image'])} kB"
+            rows = [[entry["name"], _cell(entry, "images_per_s")] for entry in result["contenders"]]
+            yield Table(
+                f"{stored}, to {result['shape'][1]} pixels, {setting}", ["Loader", "Images a second"], rows
+            )
+        elif "feeds" in result:
+            rows = [[e["name"], _cell(e, "ms"), _cell(e, "waiting", "{:.1%}")] for e in result["feeds"]]
+            yield Table(f"FGSM-RS on {result['model']}, {setting}", ["Feed", "ms a step", "Waiting"], rows)
+        else:
+            costs = {
+                "file_mb": "File, MB",
+                "seconds": "Seconds",
+                "cpu_seconds": "CPU seconds",
+                "peak_mb": "Peak MB",
+            }
+            rows = [
+                [r["name"], f"{r['images']:,}", *(_cell(r, key) for key in costs)] for r in result["runs"]
+            ]
+            yield Table("Packing, and one streamed epoch.", ["Work", "Images", *costs.values()], rows)
+
+
 def _stage_tables(report: Entry) -> Iterator[Table]:
     yield Table(
         "Stages.",
@@ -184,6 +209,7 @@ _TABLES: dict[str, Callable[[Entry], Iterator[Table]]] = {
     "kernels": _kernel_tables,
     "steps": _step_tables,
     "evaluation": _evaluation_tables,
+    "loaders": _loader_tables,
     "ledger": _ledger_tables,
     "gpu": _stage_tables,
 }

@@ -105,3 +105,36 @@ def evaluation_targets(result: Entry, on_gpu: bool) -> list[Entry]:
         total = ours["start_up_s"] + ours["seconds"]
         targets.append(_at_most("seconds for 10,000 images, with start-up,", total, 180))
     return targets
+
+
+def loader_targets(result: Entry) -> list[Entry]:
+    rates = {
+        entry["name"]: entry["images_per_s"]["q50"] for entry in result["contenders"] if "error" not in entry
+    }
+    goals = {
+        "small": [("resident", "DataLoader", 10), ("resident", "stock ffcv", 2)],
+        "large": [("torch", "stock ffcv", 1)],
+    }
+    return [
+        _at_least(f"{ours} over {other}", rates[ours] / rates[other], goal)
+        for ours, other, goal in goals[result["name"]]
+        if {ours, other} <= rates.keys()
+    ]
+
+
+def waiting_targets(result: Entry) -> list[Entry]:
+    """For a result from a GPU."""
+    fed = (entry for entry in result["feeds"][1:] if "waiting" in entry)
+    return [_at_most(f"% of a step waiting for {entry['name']},", 100 * entry["waiting"], 3) for entry in fed]
+
+
+def scaling_targets(runs: list[Entry]) -> list[Entry]:
+    """Growth over the data's growth. 1 is linear, and the rest is room for noise."""
+    targets = []
+    for name in ("pack", "stream"):
+        few, many = (run for run in runs if run["name"] == name)
+        for key, label in (("cpu_seconds", "CPU time"), ("peak_mb", "memory")):
+            if few.get(key) and key in many:
+                growth = many[key] / few[key] / (many["images"] / few["images"])
+                targets.append(_at_most(f"{name}: {label} an image, large set over small,", growth, 1.25))
+    return targets

@@ -36,11 +36,13 @@ def interleave(
     rounds: int,
     burst: float,
     period: int = 1,
+    settle: Callable[[str], object] = lambda name: None,
 ) -> dict[str, list[float]]:
     """Seconds a call in each round, in which every action runs for about `burst` seconds.
 
     The order turns from round to round, so that drift in clocks and heat hits all alike.
     A burst is whole periods of calls, so that occasional work counts at its true rate.
+    `settle` is called with an action's name before each of its bursts, and is not timed.
     An action that raises drops out, with the error in its entry.
     """
     samples: dict[str, list[float]] = {name: [] for name in actions}
@@ -52,6 +54,7 @@ def interleave(
             if "error" in entries[name]:
                 continue
             with recording_failure(entries[name]):
+                settle(name)
                 if name not in calls:
                     calls[name] = period * max(1, math.ceil(burst / seconds(actions[name], device) / period))
                 samples[name].append(seconds(actions[name], device, calls[name]))
@@ -65,7 +68,8 @@ def as_graph(calls: Sequence[Action]) -> Action:
     with torch.cuda.stream(stream):
         for call in calls:
             call()
-    with torch.cuda.graph(graph, stream=stream):
+    # thread_local: a loader's threads may call CUDA meanwhile.
+    with torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):
         results = [call() for call in calls]
     del results
     graph.replay()

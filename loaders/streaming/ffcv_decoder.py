@@ -14,6 +14,9 @@ from fastcore_at.loaders.beton.store import BetonStore
 from fastcore_at.loaders.lazyset import LazySet
 from fastcore_at.loaders.streaming.slots import Slot
 
+# A batch takes all the workers, and numba's simplest thread pool aborts if two threads enter it.
+_ONE_AT_A_TIME = threading.Lock()
+
 
 @contextlib.contextmanager
 def keeping_thread_count() -> Iterator[None]:
@@ -103,11 +106,9 @@ class FfcvDecoder:
             self._batches = _OnDemand(loader, [])
         ((_, boxes, done),) = self._batches.memory_allocations["operation"].values()
         self._boxes, self._done = boxes[0], done[0]
-        # One batch at a time: it takes all the workers, and one set of buffers.
-        self._lock = threading.Lock()
 
     def decode(self, rows: np.ndarray, boxes: np.ndarray, slot: Slot, first: int) -> np.ndarray:
-        with self._lock:
+        with _ONE_AT_A_TIME:
             numba.set_num_threads(self._workers)
             self._boxes[: len(rows)] = boxes
             (images,) = self._batches.run_pipeline(0, rows, 0, None)

@@ -11,6 +11,8 @@ from fastcore_at.loaders.stores import Store
 _FRAMES = (0xFFC0, 0xFFC1, 0xFFC2)
 # Tables, the restart interval, comments and metadata.
 _PREAMBLE = {0xFFC4, 0xFFDB, 0xFFDD, 0xFFFE, *range(0xFFE0, 0xFFF0)}
+# Colour is interpolated from the rows below a pixel too.
+_CONTEXT_ROWS = 8
 
 
 def plain_jpeg(store: Store, row: int) -> np.ndarray | None:
@@ -24,7 +26,8 @@ def plain_jpeg(store: Store, row: int) -> np.ndarray | None:
     # Copying frees the GIL, so other threads run while a mapped file is read from the disk.
     encoded = np.frombuffer(content, np.uint8).copy()
     # Decoders allocate whatever a damaged header claims.
-    return encoded if _claimed_size(encoded.data) == store.sizes[row].tolist() else None
+    frame = _frame(encoded)
+    return encoded if frame is not None and frame.tolist() == store.sizes[row].tolist() else None
 
 
 def decode_box(encoded: np.ndarray, box: list[int]) -> np.ndarray | None:
@@ -33,22 +36,28 @@ def decode_box(encoded: np.ndarray, box: list[int]) -> np.ndarray | None:
     Pillow holds the GIL to parse a header and to copy pixels out, which caps the threads that help.
     This does none of the first, and the least of the second.
     """
-    (top, left, height, width), size = box, _claimed_size(encoded.data)
-    assert size is not None
+    (top, left, height, width), frame = box, _frame(encoded)
+    assert frame is not None
+    stored_height, stored_width = frame.tolist()
+    # Told that the image ends below the box, the decoder skips the rest.
+    frame[0] = rows = min(stored_height, top + height + _CONTEXT_ROWS)
+    image = Image.new("RGB", (stored_width, rows), None)
     try:
-        image = Image.frombytes("RGB", (size[1], size[0]), encoded.data, "jpeg", "RGB", "")
+        image.frombytes(encoded.data, "jpeg", "RGB", "")
     except (OSError, ValueError):
         return None
+    finally:
+        frame[0] = stored_height
     return np.asarray(image.crop((left, top, left + width, top + height)))
 
 
-def _claimed_size(content: memoryview) -> list[int] | None:
-    """Height and width, unless anything unusual comes before them, which a decoder might read otherwise."""
+def _frame(encoded: np.ndarray) -> np.ndarray | None:
+    """A view of the height and width, unless something that a decoder might read otherwise comes first."""
     at = 2
-    while at + 9 <= len(content):
-        marker, length, _, height, width = struct.unpack_from(">HHBHH", content, at)
+    while at + 9 <= len(encoded):
+        marker, length = struct.unpack_from(">HH", encoded.data, at)
         if marker in _FRAMES:
-            return [height, width]
+            return encoded[at + 5 : at + 9].view(">u2")
         if marker not in _PREAMBLE or length < 2:
             break
         at += 2 + length
