@@ -1,9 +1,9 @@
 """Time and memory of packing a set and of streaming one epoch of it, at two sizes."""
 
 import multiprocessing
+import os
 import re
 import threading
-import time
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
@@ -59,10 +59,11 @@ def _costs(work: Callable[[Path, int, int], None], file: Path, count: int, batch
             seen.append(_own_megabytes())
 
     threading.Thread(target=watch, daemon=True).start()
-    started, used = time.perf_counter(), time.process_time()
+    before = os.times()
     work(file, count, batch_size)
     finished.set()
-    times = {"seconds": time.perf_counter() - started, "cpu_seconds": time.process_time() - used}
+    user, system, _, _, elapsed = np.subtract(os.times(), before).tolist()
+    times = {"seconds": elapsed, "user_seconds": user, "system_seconds": system}
     return times | {"peak_mb": max(seen) - seen[0], "file_mb": file.stat().st_size / 1e6}
 
 

@@ -173,7 +173,8 @@ def _loader_tables(report: Entry) -> Iterator[Table]:
             costs = {
                 "file_mb": "File, MB",
                 "seconds": "Seconds",
-                "cpu_seconds": "CPU seconds",
+                "user_seconds": "User",
+                "system_seconds": "System",
                 "peak_mb": "Peak MB",
             }
             rows = [

@@ -129,11 +129,14 @@ def waiting_targets(result: Entry) -> list[Entry]:
 
 
 def scaling_targets(runs: list[Entry]) -> list[Entry]:
-    """Growth over the data's growth. 1 is linear, and the rest is room for noise."""
+    """Growth over the data's growth. 1 is linear, and the rest is room for noise.
+
+    System time is left out: it follows the state of the page cache and the disk.
+    """
     targets = []
     for name in ("pack", "stream"):
         few, many = (run for run in runs if run["name"] == name)
-        for key, label in (("cpu_seconds", "CPU time"), ("peak_mb", "memory")):
+        for key, label in (("user_seconds", "user time"), ("peak_mb", "memory")):
             if few.get(key) and key in many:
                 growth = many[key] / few[key] / (many["images"] / few["images"])
                 targets.append(_at_most(f"{name}: {label} an image, large set over small,", growth, 1.25))

@@ -4,10 +4,8 @@ import torch
 from torch import Tensor
 
 from fastcore_at.loaders.imageset import ImageSet
-from fastcore_at.loaders.order import Order, batch_sizes
+from fastcore_at.loaders.order import Order
 from fastcore_at.loaders.training_feed import Augmentation, Drawn, TrainingFeed
-
-__all__ = ["Augmentation", "Drawn", "ResidentFeed", "TrainingFeed", "batch_sizes"]
 
 
 class ResidentFeed(TrainingFeed):

@@ -50,7 +50,7 @@ def test_targets_are_missed_when_they_should_be():
     feeds = [{"name": "any", "waiting": share} for share in (0, 0.02, 0.04)]
     assert met(waiting_targets({"feeds": feeds})) == [True, False]
     runs = [
-        {"name": name, "images": images, "cpu_seconds": images**power, "peak_mb": 9}
+        {"name": name, "images": images, "user_seconds": images**power, "peak_mb": 9}
         for name, power in (("pack", 1), ("stream", 2))
         for images in (10, 50)
     ]
