@@ -122,7 +122,7 @@ class Engine:
             self._update.refresh()
             own = self.own_state()
             common = [tensor for name, tensor in self._counters().items() if name not in own]
-            self.ranks.follow_leader([*self._update.mutated(), *common])
+            self.ranks.follow_leader([*self._update.mutated(), *self._buffers(), *common])
 
     def close(self) -> None:
         """Free the graphs. A later step captures anew. NCCL cannot shut down while one is alive."""
@@ -170,10 +170,7 @@ class Engine:
 
         program.run = eager
         if self._graphs is not None:
-            # Float buffers that are saved with the model lie in the flat weights.
-            flat = {id(tensor) for tensor in float_tensors(self.model).values()}
-            buffers = [buffer for buffer in self.model.buffers() if id(buffer) not in flat]
-            state = [*self._update.mutated(), *self._counters().values(), *buffers, *feed.mutated()]
+            state = [*self._update.mutated(), *self._counters().values(), *self._buffers(), *feed.mutated()]
             with self._update.moving():
                 program.run = capture.capture(
                     eager, state, self.model, self._graphs, self.network.loops, self.ranks
@@ -183,6 +180,11 @@ class Engine:
                 self._graphs = None
                 program.reduction = program.reduction and self._update.reduction(repeats=False)
         return program
+
+    def _buffers(self) -> list[Tensor]:
+        """Those that do not lie in the flat weights, as the saved float ones do."""
+        flat = {id(tensor) for tensor in float_tensors(self.model).values()}
+        return [buffer for buffer in self.model.buffers() if id(buffer) not in flat]
 
     def _draw(self, feed: Feed, size: int, name: str) -> Batch:
         key, advance, replays = self.key, 1, self.method.updates_per_batch()
@@ -260,20 +262,13 @@ class Engine:
         # Every model takes contiguous images.
         placed = ((x.to(self.device, self.dtype).contiguous(), y.to(self.device).long()) for x, y in held_out)
         batches = (Batch(x, y, noise, state=state, classes=self._classes) for x, y in placed)
-        moves: list[str] = []
 
-        def move(name: str) -> None:
-            moves.append(name)
-            getattr(self._bookmark, name)()
-
-        def ask() -> tuple[dict[str, Any], list[str]]:
-            review = Review(state, self.metrics.read(), batches, lambda: move("keep"), lambda: move("revert"))
+        def ask() -> dict[str, Any]:
+            review = Review(state, self.metrics.read(), batches, self._bookmark.keep, self._bookmark.revert)
             with step_settings(), self.network.step():
-                return self.method.close_epoch(self.network, review), moves
+                return self.method.close_epoch(self.network, review)
 
-        log, made = self.ranks.lead(ask)
-        for name in () if self.ranks.leads else made:
-            move(name)
+        log = self._bookmark.follow(self.ranks, ask)
         self._follow_leader()
         return log
 

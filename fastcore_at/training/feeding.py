@@ -28,6 +28,11 @@ class Feeding:
         self._open[1].begin(epoch, position // replays)
         return self._open[1]
 
+    def failures(self) -> dict[int, str]:
+        """Why each sample that any rank has had to replace in this phase would not decode."""
+        own = dict(self._open[1].failures) if self._open else {}
+        return {index: cause for each in self._engine.ranks.each(own) for index, cause in each.items()}
+
     def close(self) -> None:
         """Also frees the graphs that read from the feed."""
         self._engine.close()

@@ -126,6 +126,9 @@ class Loop:
         speed = f"{int(engine.metrics.samples) / log.epoch_seconds:,.0f} img/s"
         line = f"epoch {epochs_done}/{self._settings.epochs}  loss {means['loss']:.3f}"
         line += f"  {training_summary(means)}  {speed}"
+        if failures := self._feeding.failures():
+            row["replaced_images"] = list(failures.values())
+            line += f"  {len(failures)} unreadable images replaced"
         row |= self._inspect(epochs_done)
         if "validation" in row:
             scored = (name for name in ("live", "average") if name in row["validation"])

@@ -51,11 +51,7 @@ def train(
     with joined(device) as ranks:
         display = Display(progress and ranks.leads)
         job = plan(request, ranks.lead(lambda: stored_config(run) or {}), device)
-        # Each rank's dropout differs. The first weights are rank 0's.
-        with (
-            _own_generators(job.settings.seed + (ranks.rank << 24), device),
-            _model_for(request, job) as model,
-        ):
+        with _own_generators(job.settings.seed, device), _model_for(request, job) as model:
             _train(run, job, model, display, ranks)
         if request.module is not None:
             request.module.load_state_dict(ranks.lead(lambda: read_checkpoint(run.tensors_path("last"))[0]))
@@ -79,10 +75,14 @@ def _own_generators(seed: int, device: torch.device) -> Iterator[None]:
     """Seed PyTorch's generators for the run, and give the caller's back after it."""
     on_gpu = device.type == "cuda"
     with torch.random.fork_rng([device] * on_gpu), torch.cuda.device(device if on_gpu else -1):
-        torch.default_generator.manual_seed(seed)
-        if on_gpu:
-            torch.cuda.manual_seed(seed)
+        _seed_generators(seed, device)
         yield
+
+
+def _seed_generators(seed: int, device: torch.device) -> None:
+    torch.default_generator.manual_seed(seed)
+    if device.type == "cuda":
+        torch.cuda.manual_seed(seed)
 
 
 @contextlib.contextmanager
@@ -109,6 +109,9 @@ def _train(run: Run, job: Job, model: nn.Module, display: Display, ranks: Ranks)
     _check_same_job(ranks, values, identity)
     parts = assemble(job, model, ranks)
     state = parts.state
+    if not ranks.leads:
+        # The ranks have built the same model, but must not drop out the same units.
+        _seed_generators(settings.seed + (ranks.rank << 24), job.device)
     with contextlib.closing(parts.feeding), contextlib.ExitStack() as lock:
 
         def open_folder() -> tuple[bool, list[dict[str, Any]]]:

@@ -69,8 +69,6 @@ def open_subject(
     images, origin, split = (
         _given_data(data, image_size, card, config) if data else _own_data(image_size, card, config)
     )
-    if card is not None:
-        images = conform(images, origin, tuple(card.shape), card.num_classes, tuple(card.class_names))
     weights_digest = _digest(loaded.network)
     whole = loaded.whole().to(where)
 
@@ -142,8 +140,11 @@ def _given_data(
     source: str, image_size: int | None, card: Card | None, config: dict[str, Any]
 ) -> tuple[Data, str, str]:
     images = read_held(source, (config.get("image_size") or None) if image_size is None else image_size)
-    if card is not None and images.fingerprint() == card.trained_on:
-        return images, source, "train"
+    if card is not None:
+        # Before any fingerprint, since training took them of the sets as it had renumbered them.
+        images = conform(images, source, tuple(card.shape), card.num_classes, tuple(card.class_names))
+        if images.fingerprint() == card.trained_on:
+            return images, source, "train"
     chooser = config.get("identity", {}).get("val_data")
     if chooser and in_stratified_order(images, config["seed"]).fingerprint() == chooser:
         return images, source, "test" if config["select_on"] == "test" else "validation"

@@ -229,7 +229,9 @@ def weights_stay_equal_and_a_signal_to_one_rank_resumes_exactly(method, patch):
     def compared(engine, held_out):
         assert_same_state(*each(common_state(engine)))
         reviewed.append(int(engine.metrics.samples) // engine.method.updates_per_batch())
-        return review(engine, held_out)
+        log = review(engine, held_out)
+        assert_same_state(*each(common_state(engine)))
+        return log
 
     def signalled(engine, *args):
         take_step(engine, *args)
@@ -291,7 +293,8 @@ def one_rank_prints_and_stores(patch):
     else:
         assert "2 ranks, each with 8" in err.getvalue() and json.loads(out.getvalue())["samples"] == 4
     assert len(list(Path("cli/evaluations").iterdir())) == 1
-    assert "generator_1.cpu" in read_tensors(Path("cli/resume.safetensors"))[0]
+    saved = read_tensors(Path("cli/resume.safetensors"))[0]
+    assert not torch.equal(saved["generator.cpu"], saved["generator_1.cpu"])
 
 
 def die_in_mid_run():

@@ -5,6 +5,7 @@ import re
 
 import pytest
 import torch
+from PIL import Image
 
 import fastcore_at as fat
 from fastcore_at.engine.engine import Engine
@@ -89,6 +90,25 @@ def test_what_cannot_be_fed_is_refused_before_the_folder_is_made(given, cause, t
     with pytest.raises(fat.InputError, match=cause):
         train(**SMALL | given)
     assert not (workdir / "run").exists()
+
+
+def test_a_folder_whose_image_breaks_in_mid_run_trains_on_and_names_it(train, workdir, monkeypatch):
+    data, begin = stripes(40), Loop._train_epoch
+    for number, (image, label) in enumerate(zip(data.images, data.labels, strict=True)):
+        # The validation folder lacks a class, so its labels are renumbered.
+        folder = workdir / ("val" if number > 31 and label else "train") / str(label)
+        folder.mkdir(parents=True, exist_ok=True)
+        Image.fromarray(image).save(folder / f"{number}.png")
+
+    def breaking(loop, epoch):
+        (workdir / "train/1/5.png").write_bytes(b"broken")
+        begin(loop, epoch)
+
+    monkeypatch.setattr(Loop, "_train_epoch", breaking)
+    run = train(data="train", val_data="val", loader="torch", batch_size=17, **SMALL)
+    (cause,) = run.history[-1]["replaced_images"]
+    assert "5.png" in cause
+    assert assess(run, "clean", model=SMALL["model"], loader="resident")["split"] == "validation"
 
 
 def test_norms_can_be_spared_weight_decay(train):
