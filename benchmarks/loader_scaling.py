@@ -1,9 +1,10 @@
 """Time and memory of packing a set and of streaming one epoch of it, at two sizes."""
 
 import multiprocessing
-import os
 import re
+import resource
 import threading
+import time
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
@@ -22,6 +23,8 @@ from fastcore_at.loaders.stores import ArrayStore
 from fastcore_at.loaders.training_feed import Augmentation
 
 _SMALLER = 5
+# Times are the median of these. Memory is that of the first.
+_REPEATS = 3
 
 
 def _pack(file: Path, count: int, batch_size: int) -> None:
@@ -59,10 +62,14 @@ def _costs(work: Callable[[Path, int, int], None], file: Path, count: int, batch
             seen.append(_own_megabytes())
 
     threading.Thread(target=watch, daemon=True).start()
-    before = os.times()
-    work(file, count, batch_size)
-    finished.set()
-    user, system, _, _, elapsed = np.subtract(os.times(), before).tolist()
+    costs = []
+    for _ in range(_REPEATS):
+        before = resource.getrusage(resource.RUSAGE_SELF)[:2], time.perf_counter()
+        work(file, count, batch_size)
+        finished.set()
+        used = np.subtract(resource.getrusage(resource.RUSAGE_SELF)[:2], before[0])
+        costs.append([*used, time.perf_counter() - before[1]])
+    user, system, elapsed = np.median(costs, axis=0).tolist()
     times = {"seconds": elapsed, "user_seconds": user, "system_seconds": system}
     return times | {"peak_mb": max(seen) - seen[0], "file_mb": file.stat().st_size / 1e6}
 
