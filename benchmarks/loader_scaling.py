@@ -1,5 +1,7 @@
 """Time and memory of packing a set and of streaming one epoch of it, at two sizes."""
 
+import ctypes
+import gc
 import multiprocessing
 import re
 import resource
@@ -55,6 +57,10 @@ def _costs(work: Callable[[Path, int, int], None], file: Path, count: int, batch
     # A rehearsal, so that what loads or compiles once is not counted.
     for rehearsal in (_pack, _stream):
         rehearsal(file.with_stem("rehearsal"), batch_size, batch_size)
+    # Otherwise a small set fits in the heap that the rehearsal freed, and seems to take nothing.
+    gc.collect()
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)
     seen, finished = [_own_megabytes()], threading.Event()
 
     def watch() -> None:
