@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import gc
 from collections.abc import Hashable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, Protocol
@@ -128,6 +129,8 @@ class Engine:
         """Free the graphs. A later step captures anew. NCCL cannot shut down while one is alive."""
         self._programs.clear()
         self._graphs = self._graphs and capture.graphs_for(self.device)
+        if self.ranks.joined and self._graphs:
+            gc.collect()
 
     @property
     def method_state(self) -> State:

@@ -81,11 +81,19 @@ class Evaluator:
         used: dict[str, Record] = {}
 
         def report(name: str, stage: str, done: int, total: int, survivors: int, elsewhere: int = 0) -> None:
-            on_progress(Progress(name, stage, done, total, survivors + elsewhere, len(labels)))
+            # With several ranks, a stage is over only when all of them have been heard.
+            if done < total or not self._ranks.joined:
+                on_progress(Progress(name, stage, done, total, survivors + elsewhere, len(labels)))
+
+        def count(name: str, stage: str, alive: np.ndarray) -> int:
+            if self._ranks.joined:
+                on_progress(Progress(name, stage, 1, 1, int(alive.sum()), len(labels)))
+            return int(alive.sum())
 
         with self.judge.sitting():
             logits = self._clean_logits(labels, functools.partial(report, "clean", "clean"))
             clean = (margins(logits, labels) > 0).numpy()
+            count("clean", "clean", clean)
             for name in names:
                 alive, records, result.stages[name] = clean, [], []
                 if name == REFERENCE:
@@ -95,7 +103,7 @@ class Evaluator:
                     self._merge(records[0])
                     alive = clean & ~records[0].broken
                     result.stages[name].append(
-                        Stage(name, APGD.steps, 1, target_count(classes), int(alive.sum()))
+                        Stage(name, APGD.steps, 1, target_count(classes), count(name, name, alive))
                     )
                 for plan in [] if name == REFERENCE else plans_for(name, self.protocol, classes):
                     own = self._own(alive)
@@ -108,7 +116,8 @@ class Evaluator:
                     used[plan.label] = campaign.record
                     records.append(campaign.record)
                     alive = alive & ~campaign.record.broken
-                    stage = Stage(plan.name, plan.attack.steps, plan.restarts, plan.targets, int(alive.sum()))
+                    left = count(name, plan.name, alive)
+                    stage = Stage(plan.name, plan.attack.steps, plan.restarts, plan.targets, left)
                     result.stages[name].append(stage)
                 result.correct[name] = torch.from_numpy(alive.copy())
                 if ledger.keeps_examples and name != "clean":

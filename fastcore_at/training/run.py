@@ -162,7 +162,7 @@ def _introduction(run: Run, job: Job, parts: Assembly, ranks: Ranks) -> str:
         f"loader {parts.loader}" + (f"; {job.skipped} corrupt files skipped" if job.skipped else ""),
     ]
     if ranks.joined:
-        lines.append(f"{ranks.world} ranks, each with {settings.batch_size // ranks.world} images of a batch")
+        lines.append(f"ranks: {ranks.world}, each with {settings.batch_size // ranks.world} of a batch")
     lines += [
         f"epochs {phase.epochs.start + 1} to {phase.epochs.stop}: "
         f"{phase.image_size or splits.train.shape[1]} pixels, batches of {phase.order.batch_size}"

@@ -269,12 +269,15 @@ def evaluation_is_divided_and_equals_that_of_one_process(patch):
     y, seen = model(x).argmax(1), []
     y[::6] = 0
     options = {"attacks": "clean,fgsm,pgd-3", "eps": 0.01, "keep_examples": True, "restarts": 2}
+    options |= {"batch_size": 8}
     alone = fat.evaluate(model, x, y, **options)
     with joined(torch.device("cpu")) as ranks:
         shared = fat.evaluate(model, x, y, **options, ranks=ranks, on_progress=seen.append)
     assert 0 < alone.accuracy["pgd-3"] < alone.accuracy["clean"]
     assert_same_state(shared.correct, alone.correct)
     torch.testing.assert_close(shared.examples["pgd-3"], alone.examples["pgd-3"])
+    ended = {now.attack: now.survivors for now in seen if now.done == now.total}
+    assert ended == {name: right.sum() for name, right in alone.correct.items()}
     assert seen[0].total == (12, 11)[RANK]
 
 
@@ -291,7 +294,7 @@ def one_rank_prints_and_stores(patch):
     if RANK:
         assert out.getvalue() == err.getvalue() == ""
     else:
-        assert "2 ranks, each with 8" in err.getvalue() and json.loads(out.getvalue())["samples"] == 4
+        assert "ranks: 2, each with 8" in err.getvalue() and json.loads(out.getvalue())["samples"] == 4
     assert len(list(Path("cli/evaluations").iterdir())) == 1
     saved = read_tensors(Path("cli/resume.safetensors"))[0]
     assert not torch.equal(saved["generator.cpu"], saved["generator_1.cpu"])

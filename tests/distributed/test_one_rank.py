@@ -60,7 +60,7 @@ def test_a_run_trains_and_resumes_with_nccl(group_of_one, tmp_path, capsys):
     for _ in range(2):
         run = fat.train("law", stripes(), model="resnet8", epochs=2, batch_size=16, out=tmp_path / "run")
     said = capsys.readouterr().err
-    assert "1 ranks" in said and "already finished" in said and len(run.history) == 2
+    assert "ranks: 1" in said and "already finished" in said and len(run.history) == 2
 
 
 def test_a_rank_that_hangs_on_a_dead_one_is_ended(group_of_one, monkeypatch, capsys):

@@ -55,7 +55,7 @@ def test_the_loader_may_change_at_a_resume(train, capsys):
     assert_same_run(resumed, train(out="unbroken", **SMALL))
 
 
-@pytest.mark.parametrize("more", [{}, {"resized_crop": 0.3}])
+@pytest.mark.parametrize("more", [{}, {"resized_crop": 0.3, "loader": "torch"}])
 def test_phases_change_the_sizes_follow_one_schedule_and_resume(more, train, batches):
     given = SMALL | PHASES | more | {"schedule": "piecewise", "knots": (0, 1), "levels": (1, 0), "lr": 0.1}
     unbroken = train(out="unbroken", milestones=(), **given)
