@@ -1,6 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
-PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q -n auto --maxprocesses 4
+PYTEST := OMP_NUM_THREADS=1 FASTCORE_AT_NEEDS_ORIGINALS=1 $(BIN)/python -m pytest -q -n auto --maxprocesses 4
 
 .PHONY: demo test test-exhaustive lint gpu
 
@@ -29,4 +29,6 @@ gpu:
 .venv/installed: pyproject.toml setup.py
 	$(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install --quiet --editable ".[dev]"
+	@# It pins an old requests, which it needs only for attacks that we do not compare with.
+	$(BIN)/python -m pip install --quiet --no-deps torchattacks==3.5.1
 	touch $@

@@ -11,6 +11,7 @@ _COMMANDS = {
     "kernels": "each kernel against eager PyTorch and torch.compile",
     "steps": "whole training steps against the plain, bf16 and tuned baselines",
     "evaluation": "our AutoAttack against the reference code",
+    "compat": "each stand-in against its original, in a user's loop",
     "ledger": "launches, FLOPs and bytes of the GPU step, with no GPU",
     "gpu": "the GPU tests, the benchmarks and a profile, each under a time limit",
     "tables": "markdown tables from the benchmarks' JSON",

@@ -157,6 +157,25 @@ def _evaluation_tables(report: Entry) -> Iterator[Table]:
         yield Table("By stage.", ["Version", "Stage", "Survivors", "Seconds"], rows)
 
 
+def _compat_tables(report: Entry) -> Iterator[Table]:
+    yield Table(
+        f"{report['model']}, batch {report['batch_size']}: median (20%-80%). "
+        "The weights change between calls. A loop adds the user's training step, or for APGD their scoring.",
+        ["Stand-in", "Timed", "Original, ms", "Ours, ms", "Speed-up", "Our first call, s"],
+        [
+            [
+                result["name"],
+                scope["name"],
+                *(_cell(entry, "ms") for entry in scope["contenders"]),
+                _cell(scope, "speed_up", "{:.2f}x"),
+                _cell(scope["contenders"][1], "first_call_s"),
+            ]
+            for result in report["results"]
+            for scope in result["scopes"]
+        ],
+    )
+
+
 def _stage_tables(report: Entry) -> Iterator[Table]:
     yield Table(
         "Stages.",
@@ -184,6 +203,7 @@ _TABLES: dict[str, Callable[[Entry], Iterator[Table]]] = {
     "kernels": _kernel_tables,
     "steps": _step_tables,
     "evaluation": _evaluation_tables,
+    "compat": _compat_tables,
     "ledger": _ledger_tables,
     "gpu": _stage_tables,
 }

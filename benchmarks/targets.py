@@ -91,6 +91,10 @@ def sorted_attack_target(excess: float) -> Entry:
     return _at_most("las-at's attack FLOPs over its mean step count's", excess, _LAS_ATTACK_EXCESS)
 
 
+def compat_target(speed_up: float, on_gpu: bool) -> Entry:
+    return _at_least("speed-up over the original", speed_up, 4 if on_gpu else 1)
+
+
 def evaluation_targets(result: Entry, on_gpu: bool) -> list[Entry]:
     ours, targets = result["contenders"][0], []
     if "speed_up" in result:

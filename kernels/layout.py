@@ -25,6 +25,8 @@ def as_images(images: Tensor) -> Tensor:
         raise ValueError(f"Images must be float32 or float64, not {images.dtype}.")
     if images.ndim < 2:
         raise ValueError(f"Images need a batch dimension, but have shape {tuple(images.shape)}.")
+    if images.layout != torch.strided or 0 in images.shape[1:]:
+        raise ValueError("Images must be a strided tensor, with at least one value for each sample.")
     images = images.detach()
     return images if is_dense(images) else images.contiguous()
 
@@ -36,6 +38,8 @@ def laid_out_as(images: Tensor, other: Tensor) -> Tensor:
             f"Expected shape {tuple(images.shape)} on {images.device}, "
             f"but got {tuple(other.shape)} on {other.device}."
         )
+    if not other.is_floating_point():
+        raise ValueError(f"Expected a floating-point tensor, but got {other.dtype}.")
     other = other.detach()
     if laid_out_alike(images, other):
         return other

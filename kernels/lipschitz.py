@@ -38,16 +38,22 @@ def lipschitz_ratio(
     if torch.is_grad_enabled() and (images.requires_grad or reference_images.requires_grad):
         raise ValueError("lipschitz_ratio has no gradient in the images. Detach them.")
     images = as_images(images)
-    rows = [
-        tensor.flatten(1).contiguous() for tensor in (logits, reference_logits, features, reference_features)
-    ]
+    rows = [_as_rows(tensor, images) for tensor in (logits, reference_logits, features, reference_features)]
     paired = rows[0].shape == rows[1].shape and rows[2].shape == rows[3].shape
     if not paired or not len(images) == len(rows[0]) == len(rows[2]) > 0:
         raise ValueError(
             "Logits, features and images need one batch size, above 0, and their references' shapes."
         )
-    reference_images = laid_out_as(images, reference_images)
+    reference_images = laid_out_as(images, reference_images).to(images.dtype)
     return _forward(rows[0], rows[1], rows[2], rows[3], images, reference_images, form == "authors")[0]
+
+
+def _as_rows(values: Tensor, images: Tensor) -> Tensor:
+    if values.ndim < 2 or 0 in values.shape[1:] or not values.is_floating_point():
+        raise ValueError("Logits and features need a row of floating-point values for each sample.")
+    if values.device != images.device:
+        raise ValueError(f"Logits and features must be on the images' device, {images.device}.")
+    return values.flatten(1).contiguous()
 
 
 def _gap(values: Tensor, reference: Tensor, dtype: torch.dtype, authors: bool) -> Tensor:

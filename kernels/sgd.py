@@ -34,6 +34,8 @@ def sgd_average(
         blend is None
     ):
         raise ValueError("Give gradient, velocity and rates together, and average and blend together.")
+    if weights.dtype not in (torch.float32, torch.float64):
+        raise ValueError(f"Weights must be float32 or float64, not {weights.dtype}.")
     sized = [(tensor, weights.numel()) for tensor in (weights, gradient, velocity, average)]
     for tensor, size in (*sized, (rates, 3), (gradient_scale, 1), (blend, 1)):
         if tensor is None:

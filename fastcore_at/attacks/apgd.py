@@ -14,7 +14,6 @@ from fastcore_at.kernels import project
 from fastcore_at.kernels.layout import per_sample
 
 _MOMENTUM = 0.25
-_RISING_SHARE = 0.75
 
 
 @dataclass
@@ -37,6 +36,8 @@ class APGDSlots(Slots):
 class APGD(Attack[APGDSlots]):
     steps: int = 100
     loss: Loss = CROSS_ENTROPY
+    rising_share: float = 0.75
+    """The step halves unless more than this share of a window's steps raised the loss."""
 
     def start(self, x: Tensor, keys: Tensor) -> Tensor:
         return x + self.threat.eps * on_sphere(keys, x, self.threat.norm)
@@ -81,7 +82,7 @@ class APGD(Attack[APGDSlots]):
         """Halve the steps that are due for it, and say which those were."""
         window = _windows(self.steps, slots.x.device)[slots.step.clamp_max(self.steps)]
         due = window > 0
-        oscillating = slots.rises <= _RISING_SHARE * window
+        oscillating = slots.rises <= self.rising_share * window
         stalled = ~slots.halved & (slots.checked_loss >= slots.best_loss)
         halving = due & (oscillating | stalled)
         choose(halving, slots.step_size / 2, slots.step_size)

@@ -50,6 +50,11 @@ def _target_lead(logits: Tensor, y: Tensor, target: Tensor) -> Tensor:
     return _of(logits, target) - _of(logits, y)
 
 
+def _dlr(logits: Tensor, y: Tensor, target: Tensor) -> Tensor:
+    first, _, third = logits.topk(3).values.unbind(1)
+    return -margins(logits, y) / (first - third + 1e-12)
+
+
 def _targeted_dlr(logits: Tensor, y: Tensor, target: Tensor) -> Tensor:
     first, _, third, fourth = logits.topk(DLR_CLASSES).values.unbind(1)
     return _target_lead(logits, y, target) / (first - (third + fourth) / 2 + 1e-12)
@@ -57,5 +62,10 @@ def _targeted_dlr(logits: Tensor, y: Tensor, target: Tensor) -> Tensor:
 
 CROSS_ENTROPY = Loss(_log_odds_against, zero=-torch.inf)
 MARGIN = Loss(_deficit)
+DLR = Loss(_dlr)
 TARGETED_MARGIN = Loss(_target_lead, targeted=True)
 TARGETED_DLR = Loss(_targeted_dlr, targeted=True)
+
+
+def targeted_loss(classes: int) -> Loss:
+    return TARGETED_DLR if classes >= DLR_CLASSES else TARGETED_MARGIN

@@ -4,7 +4,7 @@ import sys
 
 import typer
 
-from fastcore_at.cli import evaluate, heap, info, pack, train
+from fastcore_at.cli import evaluate, export, heap, info, pack, train
 from fastcore_at.errors import FastcoreError
 
 app = typer.Typer(
@@ -17,6 +17,7 @@ app = typer.Typer(
 app.command("train")(train.command)
 app.command("eval")(evaluate.command)
 app.command("pack")(pack.command)
+app.command("export")(export.command)
 app.command("methods")(info.methods)
 app.command("doctor")(info.doctor)
 

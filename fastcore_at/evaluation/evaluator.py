@@ -23,7 +23,7 @@ from fastcore_at.evaluation.masking import attack_warnings
 from fastcore_at.evaluation.pool import Searcher
 from fastcore_at.evaluation.protocol import Protocol
 from fastcore_at.evaluation.results import Evaluation, Examples, Progress, Stage
-from fastcore_at.evaluation.suites import REFERENCE, plans_for, target_count, title_of
+from fastcore_at.evaluation.suites import REFERENCE, Plan, plans_for, target_count, title_of
 
 OnProgress = Callable[[Progress], None]
 
@@ -55,7 +55,8 @@ class Evaluator:
             if self.gradient_fault or judge.dtype != torch.float32:
                 precision = "fp32"
             elif precision == "auto":
-                precision = "fp16" if fuse and oracles.has_wide_head(judge) else "fp32"
+                fuses = fuse and oracles.has_wide_head(judge.model, judge.images(torch.arange(1)))
+                precision = "fp16" if fuses else "fp32"
         exact = min(protocol.batch_size or oracles.default_slots(judge, _EXACT_MEMORY * kept), most_slots)
         slots = min(protocol.batch_size or oracles.default_slots(judge, _NARROW_MEMORY * kept), most_slots)
         exact = min(exact, _MOST_EXACT_GPU_SLOTS) if judge.device.type == "cuda" else exact
@@ -66,8 +67,17 @@ class Evaluator:
         self._surrogate: oracles.Surrogate | None = None
         self._searchers: dict[Hashable, tuple[Searcher | None, Searcher]] = {}
 
+    def reseed(self, seed: int) -> None:
+        """Graphs do not depend on the seed."""
+        self.protocol = dataclasses.replace(self.protocol, seed=seed)
+
     def run(
-        self, names: Sequence[str], ledger: Ledger, on_progress: OnProgress, samples: int | None = None
+        self,
+        names: Sequence[str],
+        ledger: Ledger,
+        on_progress: OnProgress,
+        samples: int | None = None,
+        planner: Callable[[str, Protocol, int], list[Plan]] = plans_for,
     ) -> Evaluation:
         """Score the first `samples`, or all, with the weights as they are now."""
         labels, classes = self.judge.labels[:samples], self.judge.classes
@@ -90,7 +100,7 @@ class Evaluator:
                     result.stages[name].append(
                         Stage(name, APGD.steps, 1, target_count(classes), int(alive.sum()))
                     )
-                for plan in [] if name == REFERENCE else plans_for(name, self.protocol, classes):
+                for plan in [] if name == REFERENCE else planner(name, self.protocol, classes):
                     campaign = Campaign(plan, self.judge, ledger, logits, alive, self.protocol.seed)
                     if self.protocol.eps > 0:
                         campaign.run(*self._current_searchers(), functools.partial(report, name, plan.name))

@@ -5,7 +5,7 @@ from contextlib import AbstractContextManager
 from typing import NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from fastcore_at.attacks.oracle import OfLogits, Oracle
 from fastcore_at.engine.fusion import Fuser
@@ -96,9 +96,9 @@ def try_backward(judge: Judge) -> Backward:
     return Backward("", sum(kept.values()) // len(images))
 
 
-def has_wide_head(judge: Judge) -> bool:
+def has_wide_head(model: nn.Module, images: Tensor) -> bool:
     """Whether a search in fp16 would run fused, and end in fp32. 16-bit logits are too coarse to climb."""
-    program = Fuser(judge.model).program(judge.images(torch.arange(1)), torch.float16)
+    program = Fuser(model).program(images, torch.float16)
     return program is not None and program.head is not None
 
 

@@ -12,6 +12,7 @@ from fastcore_at.attacks.search import Attack, Slots
 from fastcore_at.engine import capture
 from fastcore_at.evaluation.judge import SMALLEST_BATCH, Judge
 from fastcore_at.evaluation.oracles import Narrow
+from fastcore_at.evaluation.recording import capture_attack
 from fastcore_at.kernels.proof import cudnn_switch
 
 IDLE = -1
@@ -86,7 +87,7 @@ class Searcher:
 
         key = attack, len(slots.x)
         if self._graphs is not None and self._captures and key not in self._replays:
-            replay = capture.capture(eager, list(vars(slots).values()), self._model, self._graphs)
+            replay = capture_attack(eager, list(vars(slots).values()), self._model, self._graphs)
             # One attack's failure would be the next one's too.
             self._captures = replay is not eager
             if self._captures:

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from fastcore_at.attacks import Threat
 from fastcore_at.attacks.losses import DLR_CLASSES
 from fastcore_at.errors import FastcoreError, InputError
+from fastcore_at.evaluation.recording import frozen
 from fastcore_at.evaluation.suites import target_count
 
 OFFICIAL, REPACKAGED = "autoattack", "pyautoattack"
@@ -102,14 +103,9 @@ def attack(
 @contextlib.contextmanager
 def _contained(model: nn.Module) -> Iterator[None]:
     """The reference fills the weights' gradients, prints, reseeds every device and stops a debugger."""
-    trainable = [parameter for parameter in model.parameters() if parameter.requires_grad]
-    trace = sys.gettrace()
+    trace, devices = sys.gettrace(), range(torch.cuda.device_count())
     try:
-        for parameter in trainable:
-            parameter.requires_grad_(False)
-        with contextlib.redirect_stdout(sys.stderr), torch.random.fork_rng(range(torch.cuda.device_count())):
+        with frozen(model), contextlib.redirect_stdout(sys.stderr), torch.random.fork_rng(devices):
             yield
     finally:
         sys.settrace(trace)
-        for parameter in trainable:
-            parameter.requires_grad_(True)

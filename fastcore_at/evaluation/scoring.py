@@ -55,7 +55,7 @@ def evaluate(
     protocol = read_protocol({**given, "batch_size": batch_size, "precision": precision}, x[0].numel())
     threat = Threat(protocol.eps, protocol.norm)
 
-    with _own_random_numbers(protocol.seed, device_of(model, x)):
+    with own_random_numbers(protocol.seed, device_of(model, x)):
         judge = Judge(model, x, y)
         if package:
             reference.check_supported(x.shape[1:], threat, judge.classes)
@@ -65,22 +65,22 @@ def evaluate(
             if resume is not None:
                 ledger = StoredLedger(Path(resume), judge, evaluator.protocol, keep_examples)
             if names != ["clean"]:
-                early = _said(model_warnings(judge, threat, evaluator.gradient_fault, evaluator.exact_slots))
+                early = said(model_warnings(judge, threat, evaluator.gradient_fault, evaluator.exact_slots))
         try:
             result = evaluator.run(names, ledger, on_progress)
         finally:
             ledger.checkpoint(now=True)
-    return dataclasses.replace(result, warnings=early + _said(result.warnings), reference=package)
+    return dataclasses.replace(result, warnings=early + said(result.warnings), reference=package)
 
 
-def _said(warnings: list[str]) -> list[str]:
+def said(warnings: list[str]) -> list[str]:
     for warning in warnings:
         logger.warning("%s", warning)
     return warnings
 
 
 @contextlib.contextmanager
-def _own_random_numbers(seed: int, device: torch.device) -> Iterator[None]:
+def own_random_numbers(seed: int, device: torch.device) -> Iterator[None]:
     """Our attacks draw nothing from PyTorch, but a model may, and the reference reseeds it."""
     states = generator_states(device)
     try:

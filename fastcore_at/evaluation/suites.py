@@ -39,7 +39,7 @@ class Plan:
     def label(self) -> str:
         """All that decides its verdicts, besides the model, the data, the threat and the seed."""
         step_size = self.attack.step_size if isinstance(self.attack, PGD) else None
-        return f"{self.name} {self.attack.steps} {self.restarts} {step_size}"
+        return f"{self.name} {self.attack.steps} {self.restarts} {self.targets} {step_size}"
 
 
 def attack_names(attacks: str | Iterable[str]) -> list[str]:
@@ -84,8 +84,9 @@ def _plan(name: str, protocol: Protocol, classes: int, restarts: int) -> Plan:
         case "apgd", _, "ce":
             return Plan(name, APGD(threat), restarts)
         case "apgd", _, "t":
-            loss = losses.TARGETED_DLR if classes >= losses.DLR_CLASSES else losses.TARGETED_MARGIN
-            return Plan(name, APGD(threat, loss=loss), restarts, target_count(classes))
+            return Plan(
+                name, APGD(threat, loss=losses.targeted_loss(classes)), restarts, target_count(classes)
+            )
         case "fab", _, _:
             return Plan(name, FAB(threat), restarts, target_count(classes))
         case _:

@@ -1,0 +1,20 @@
+"""`fastcore-at export`."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option, echo
+
+
+def command(
+    source: Annotated[Path, Argument(metavar="RUN|CHECKPOINT")],
+    out: Annotated[Path, Argument(metavar="OUT.pt2")],
+    checkpoint: Annotated[str, Option(help="best or last.")] = "best",
+    model: Annotated[str | None, Option(help="[default: the model that the checkpoint names]")] = None,
+) -> None:
+    """Write a trained model, with its normalisation, to a file that PyTorch alone can load."""
+    from fastcore_at.models.export import export
+
+    shape = export(source, out, checkpoint, model=model)
+    echo(f"{out}: takes any number of {'x'.join(map(str, shape))} images in [0, 1], and returns logits.")
+    echo(f"Load it with torch.export.load({str(out)!r}).module()")

@@ -1,0 +1,105 @@
+"""Keeps what is costly to build for a model, as long as the model lives and a graph of it would be true."""
+
+import weakref
+from collections import Counter
+from collections.abc import Callable, Hashable
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from fastcore_at.engine import capture
+from fastcore_at.engine.fusion import plain
+from fastcore_at.engine.fusion.snapshot import Snapshot, is_intercepted
+
+T = TypeVar("T")
+
+MOST_ENTRIES = 8
+_MOST_COUNTED = 64
+
+
+class _Shelf:
+    """One model's entries. Their graphs share a memory pool, so they are dropped together."""
+
+    def __init__(self, patience: int = 1) -> None:
+        self.entries: dict[Hashable, tuple[Any, Snapshot]] = {}
+        self.graphs: dict[torch.device, capture.CudaGraphs | None] = {}
+        self.patience = patience
+        """The calls with a key that earn it an entry."""
+        self.calls: Counter[Hashable] = Counter()
+
+
+_shelves: weakref.WeakKeyDictionary[nn.Module, _Shelf] = weakref.WeakKeyDictionary()
+
+
+def clear_cache() -> None:
+    """Free every graph and its memory."""
+    _shelves.clear()
+
+
+def unwrapped(model: nn.Module) -> nn.Module:
+    """Without the wrappers that add nothing to an attack on one device."""
+    model = plain(model)
+    is_single = isinstance(model, nn.DataParallel) and len(model.device_ids) <= 1
+    if (is_single or isinstance(model, nn.parallel.DistributedDataParallel)) and not is_intercepted(model):
+        return unwrapped(model.get_submodule("module"))
+    return model
+
+
+def cached(
+    model: nn.Module,
+    device: torch.device,
+    key: Hashable,
+    build: Callable[[nn.Module, capture.CudaGraphs | None], T],
+) -> T | None:
+    """What `build` made for this key and this state of the model. None if the call should do without.
+
+    An entry may depend on all of the model but its tensors' values.
+    """
+    if (tensors := _tensor_places(model)) is None:
+        return None
+    key = key, device, Snapshot(model).key, tensors, _tf32_switches()
+    shelf = _shelves.get(model) or _shelves.setdefault(model, _Shelf())
+    if entry := shelf.entries.get(key):
+        return entry[0]
+    if len(shelf.calls) >= _MOST_COUNTED:
+        shelf.calls.clear()
+    shelf.calls[key] += 1
+    if shelf.calls[key] < shelf.patience:
+        return None
+    if len(shelf.entries) >= MOST_ENTRIES:
+        # A loop whose shapes never settle must not spend its time on captures.
+        shelf = _shelves[model] = _Shelf(4 * shelf.patience)
+    if device not in shelf.graphs:
+        shelf.graphs[device] = capture.graphs_for(device)
+    twin = _twin(model)
+    # The snapshot keeps alive the objects whose ids are in the key.
+    shelf.entries[key] = build(twin, shelf.graphs[device]), Snapshot(twin)
+    return shelf.entries[key][0]
+
+
+def _twin(model: nn.Module) -> nn.Module:
+    """The same layers and tensors under another root, which an entry can hold without keeping `model`."""
+    twin = object.__new__(type(model))
+    vars(twin).update(vars(model))
+    return twin
+
+
+def _tensor_places(model: nn.Module) -> Hashable | None:
+    """None if the model runs code that a replay would skip, or if evaluation would work on a copy of it."""
+    places = []
+    for module in model.modules():
+        if is_intercepted(module) or isinstance(module, nn.DataParallel | torch.jit.ScriptModule):
+            return None
+        for weight in module._parameters.values():
+            if weight is not None and (weight.is_inference() or weight.itemsize < 4):
+                return None
+        for value in (*module._parameters.values(), *module._buffers.values(), *vars(module).values()):
+            if issubclass(type(value), Tensor):
+                places.append((value.data_ptr(), value.stride(), value.dtype))
+    return tuple(places)
+
+
+def _tf32_switches() -> Hashable:
+    backends: Any = torch.backends
+    return backends.cuda.matmul.fp32_precision, backends.cudnn.conv.fp32_precision
