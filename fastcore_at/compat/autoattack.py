@@ -48,7 +48,7 @@ class _Function(nn.Module):
 
     def __init__(self, function: Callable[[Tensor], Tensor], device: torch.device | str) -> None:
         super().__init__()
-        self.forward = function  # type: ignore[method-assign]
+        self.forward = function
         self.register_buffer("place", torch.empty(0, device=device), persistent=False)
 
 

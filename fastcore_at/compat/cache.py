@@ -40,6 +40,8 @@ def clear_cache() -> None:
 def unwrapped(model: nn.Module) -> nn.Module:
     """Without the wrappers that add nothing to an attack on one device."""
     model = plain(model)
+    if "_orig_mod" in model._modules:
+        return unwrapped(model.get_submodule("_orig_mod"))
     is_single = isinstance(model, nn.DataParallel) and len(model.device_ids) <= 1
     if (is_single or isinstance(model, nn.parallel.DistributedDataParallel)) and not is_intercepted(model):
         return unwrapped(model.get_submodule("module"))
@@ -91,10 +93,14 @@ def _tensor_places(model: nn.Module) -> Hashable | None:
     for module in model.modules():
         if is_intercepted(module) or isinstance(module, nn.DataParallel | torch.jit.ScriptModule):
             return None
+        # A capture's trial passes would leave the other ranks waiting.
+        if module.training and isinstance(module, nn.SyncBatchNorm):
+            return None
         for weight in module._parameters.values():
             if weight is not None and (weight.is_inference() or weight.itemsize < 4):
                 return None
-        for value in (*module._parameters.values(), *module._buffers.values(), *vars(module).values()):
+        values: list[Any] = [*module._parameters.values(), *module._buffers.values(), *vars(module).values()]
+        for value in values:
             if issubclass(type(value), Tensor):
                 places.append((value.data_ptr(), value.stride(), value.dtype))
     return tuple(places)

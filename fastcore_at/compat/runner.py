@@ -13,6 +13,7 @@ from fastcore_at.compat.views import CheckedView, View
 from fastcore_at.engine.capture import CudaGraphs, generator_states, restore_generators
 from fastcore_at.engine.inputs import check_values
 from fastcore_at.engine.layout import probe
+from fastcore_at.engine.loops import Action
 from fastcore_at.evaluation.oracles import has_wide_head
 from fastcore_at.evaluation.recording import capture_attack
 from fastcore_at.kernels.proof import cudnn_switch, without_autocast
@@ -90,7 +91,7 @@ class _Route:
             # Dropout's mask depends on the layout.
             self.layout = torch.preserve_format
         self.is_checked, self._warned = dtype == torch.float16, False
-        self._replay = None
+        self._replay: Action | None = None
         if graphs is not None:
             self._capture(model, ascent, given, dtype, graphs)
 
@@ -123,7 +124,8 @@ class _Route:
             self.is_checked = False
             del self._held, self._found
         else:
-            self._replay = replay
+            # The view stays, in case the graph reads a tensor that only its programs hold.
+            self._replay, self._view = replay, view
 
     def replay(self, given: Given) -> Found | None:
         """Tensors that the next replay overwrites. None without a graph, or if 16 bits were not enough."""

@@ -44,6 +44,10 @@ class View(ModelNetwork):
     def _input_gradient(self, slope: Slope, inputs: Tensor) -> tuple[Tensor, Tensor]:
         return super().pullback(slope, inputs)
 
+    def _run_plain(self, images: Tensor, taps: object) -> tuple[Tensor, None]:
+        """No features are needed, so no hooks are put on the user's layers."""
+        return self._model(images), None
+
     def _inputs(self, images: Tensor) -> Tensor:
         return images if self._affine is None else (images * self._affine.scale).add_(self._affine.shift)
 

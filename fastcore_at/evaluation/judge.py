@@ -49,7 +49,7 @@ class Judge:
             # Autograd cannot go through tensors that were made in inference mode.
             if any(t.is_inference() for t in tensors) or any(t.itemsize < 4 for t in model.parameters()):
                 model = copy.deepcopy(model).to(self.dtype)
-        self.model = model
+            self.model, self.x, self.labels = model, x, y.to("cpu", torch.int64, copy=True)
         with self.sitting():
             sample = x[[0, -1]].to(self.device, self.dtype)
             self.layout, self.classes = probe(model, sample)
@@ -60,19 +60,18 @@ class Judge:
             raise InputError(
                 "The model has one output. Give it a logit for each class, such as (0, z) for z."
             )
-        self.take(x, y)
-
-    def take(self, x: Tensor, y: Tensor) -> None:
-        """Turn to other samples of the same shape."""
         check_values(x, y, self.classes)
-        with torch.inference_mode(False):
-            self.x, self.labels = x, y.to("cpu", torch.int64, copy=True)
 
     @contextlib.contextmanager
     def sitting(self) -> Iterator[None]:
         """Eval mode and true fp32, whatever the caller has entered. All else here is called inside it."""
         with torch.inference_mode(False), torch.no_grad(), full_precision(), evaluating(self.model):
             yield
+
+    def take(self, x: Tensor, y: Tensor) -> None:
+        """Turn to other samples of the same shape."""
+        check_values(x, y, self.classes)
+        self.x, self.labels = x, y.to("cpu", torch.int64, copy=True)
 
     def images(self, index: Tensor) -> Tensor:
         chosen = self.x[index.to(self.x.device)].to(self.device)

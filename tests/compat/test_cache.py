@@ -112,7 +112,7 @@ def test_each_result_is_the_plain_one_whatever_changes(captured, precision, capt
 def test_new_attack_objects_share_a_graph_and_never_overwrite_an_output(captured, captures):
     model, x, y = problem(device=captured, dtype=torch.float32)
     wrappers = model, accelerate(model), nn.DataParallel(model, [0] if captured == "cuda" else None)
-    sizes = 0.01, 0.02, 0.03
+    wrappers, sizes = (*wrappers, torch.compile(model)), (0.01, 0.02, 0.03, 0.04)
     found = [torchattacks.FGSM(own.train(), eps)(x, y) for own, eps in zip(wrappers, sizes, strict=True)]
     assert len(captures) == 1
     for images, eps in zip(found, sizes, strict=True):
@@ -138,7 +138,8 @@ def test_16_bits_are_as_strong_as_32(captured, name, monkeypatch, caplog):
 @pytest.mark.parametrize("factor", [1e6, 1e-7], ids=["overflow", "underflow"])
 def test_a_batch_that_fp16_cannot_hold_is_redone_in_fp32(captured, factor, caplog):
     model, x, y = problem(device=captured, dtype=torch.float32)
-    torchattacks.FGSM(model)(x, y)
+    with full_precision():
+        torchattacks.FGSM(model)(x, y)
     assert not caplog.records
     # The same function, with activations outside fp16's range.
     with torch.no_grad():
