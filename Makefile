@@ -1,6 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
-PYTEST := OMP_NUM_THREADS=1 FASTCORE_AT_NEEDS_ORIGINALS=1 $(BIN)/python -m pytest -q -n auto --maxprocesses 4
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q -n auto --maxprocesses 4
 
 .PHONY: demo test test-exhaustive lint gpu
 
@@ -21,6 +21,9 @@ lint: .venv/installed
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# A comparison with an original package fails without it, and does not skip.
+test: export FASTCORE_AT_NEEDS_ORIGINALS = 1
 
 # Installs nothing, so that it also runs on a machine with no network.
 gpu:
