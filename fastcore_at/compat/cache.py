@@ -1,5 +1,6 @@
 """Keeps what is costly to build for a model, as long as the model lives and a graph of it would be true."""
 
+import contextlib
 import weakref
 from collections import Counter
 from collections.abc import Callable, Hashable
@@ -11,6 +12,8 @@ from torch import Tensor, nn
 from fastcore_at.engine import capture
 from fastcore_at.engine.fusion import plain
 from fastcore_at.engine.fusion.snapshot import Snapshot, is_intercepted
+from fastcore_at.evaluation.scoring import own_random_numbers
+from fastcore_at.models import evaluating
 
 T = TypeVar("T")
 
@@ -50,13 +53,14 @@ def unwrapped(model: nn.Module) -> nn.Module:
 
 def cached(
     model: nn.Module,
+    x: Tensor,
     device: torch.device,
     key: Hashable,
     build: Callable[[nn.Module, capture.CudaGraphs | None], T],
 ) -> T | None:
     """What `build` made for this key and this state of the model. None if the call should do without.
 
-    An entry may depend on all of the model but its tensors' values.
+    An entry may depend on all of the model but its tensors' values. `x` is a batch that it takes.
     """
     if (tensors := _tensor_places(model)) is None:
         return None
@@ -75,9 +79,22 @@ def cached(
     if device not in shelf.graphs:
         shelf.graphs[device] = capture.graphs_for(device)
     twin = _twin(model)
+    built = None if _calls_strangers(twin, x[:2].to(device)) else build(twin, shelf.graphs[device])
     # The snapshot keeps alive the objects whose ids are in the key.
-    shelf.entries[key] = build(twin, shelf.graphs[device]), Snapshot(twin)
-    return shelf.entries[key][0]
+    shelf.entries[key] = built, Snapshot(twin)
+    return built
+
+
+@torch.no_grad()
+def _calls_strangers(model: nn.Module, sample: Tensor) -> bool:
+    """Whether it runs weights that are not its own, as from a plain list. No key would see those change."""
+    called: set[nn.Module] = set()
+    dtype = next((weight for weight in model.parameters() if weight.is_floating_point()), sample).dtype
+    watching = nn.modules.module.register_module_forward_pre_hook(lambda module, _: called.add(module))
+    # An error is the attack's to report.
+    with watching, own_random_numbers(0, sample.device), evaluating(model), contextlib.suppress(RuntimeError):
+        model(sample.to(dtype, copy=True))
+    return any(module._parameters or module._buffers for module in called.difference(model.modules()))
 
 
 def _twin(model: nn.Module) -> nn.Module:

@@ -10,12 +10,13 @@ from fastcore_at.compat.ascent import Ascent, Found, Given
 from fastcore_at.compat.cache import cached, unwrapped
 from fastcore_at.compat.precision import get_precision
 from fastcore_at.compat.views import CheckedView, View
-from fastcore_at.engine.capture import CudaGraphs, generator_states, restore_generators
+from fastcore_at.engine.capture import CudaGraphs
 from fastcore_at.engine.inputs import check_values
 from fastcore_at.engine.layout import probe
 from fastcore_at.engine.loops import Action
 from fastcore_at.evaluation.oracles import has_wide_head
 from fastcore_at.evaluation.recording import capture_attack
+from fastcore_at.evaluation.scoring import own_random_numbers
 from fastcore_at.kernels.proof import cudnn_switch, without_autocast
 
 logger = logging.getLogger("fastcore_at")
@@ -40,7 +41,7 @@ def _route(model: nn.Module, ascent: Ascent, given: Given, narrow: bool) -> "_Ro
     forms = [value.shape if isinstance(value, Tensor) else value is None for value in given]
     key = ascent, narrow, given.x.dtype, *forms
     return cached(
-        model, given.x.device, key, lambda twin, graphs: _Route(twin, ascent, given, narrow, graphs)
+        model, given.x, given.x.device, key, lambda twin, graphs: _Route(twin, ascent, given, narrow, graphs)
     )
 
 
@@ -75,9 +76,8 @@ class _Route:
         self, model: nn.Module, ascent: Ascent, given: Given, narrow: bool, graphs: CudaGraphs | None
     ) -> None:
         # A model may draw random numbers even in eval mode.
-        generators = generator_states(given.x.device)
-        self.layout, self.classes = probe(model, given.x)
-        restore_generators(generators, given.x.device)
+        with own_random_numbers(0, given.x.device):
+            self.layout, self.classes = probe(model, given.x)
         _check(given, self.classes)
         training = [module for module in model.modules() if module.training]
         dtype = given.x.dtype

@@ -120,7 +120,8 @@ def run_suite(
     # Batches of about one size share their slots.
     key = tuple(stages), protocol, statistics, x.shape[1:], x.dtype, (len(x) - 1).bit_length()
     with torch.inference_mode(False), own_random_numbers(seed, device):
-        evaluator = (cached(model, device, key, build) if len(x) <= _LARGEST_KEPT else None) or build(model)
+        kept = cached(model, x, device, key, build) if len(x) <= _LARGEST_KEPT else None
+        evaluator = kept or build(model)
         evaluator.reseed(seed)
         judge, ledger = evaluator.judge, Ledger(keeps_examples=True)
         judge.take(x, y)

@@ -202,6 +202,13 @@ def test_hooks_run_at_every_step(graphs):
     assert (len(calls), graphs.recorded) == (3, 1)
 
 
+def test_layers_outside_the_model_are_never_frozen_in_a_graph(graphs):
+    inner, x, y = problem()
+    model = Wrapped(nn.Identity(), lambda _, x: inner(x)).eval()
+    for _ in changes(inner):
+        assert_same(torchattacks.FGSM(model)(x, y), plain_fgsm(inner, x, y, 8 / 255)[0])
+
+
 def test_a_model_that_cannot_be_captured_runs_plainly_and_says_so(graphs, lenient, caplog):
     model, x, y = problem()
     reading = Wrapped(model, lambda model, x: model(x) * (1 + float(x.detach().mean()))).eval()
