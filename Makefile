@@ -28,6 +28,9 @@ lint: .venv/installed
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+# A comparison with an original package fails without it, and does not skip.
+test: export FASTCORE_AT_NEEDS_ORIGINALS = 1
+
 # Installs nothing, so that it also runs on a machine with no network.
 gpu:
 	$(if $(wildcard .venv/installed),$(BIN)/python,$(PYTHON)) -m benchmarks gpu $(ARGS)
@@ -35,6 +38,8 @@ gpu:
 .venv/installed: pyproject.toml setup.py
 	$(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install --quiet --editable ".[dev]"
+	@# It pins an old requests, which it needs only for attacks that we do not compare with.
+	$(BIN)/python -m pip install --quiet --no-deps torchattacks==3.5.1
 	touch $@
 
 # ffcv is built from source, against OpenCV and TurboJPEG.

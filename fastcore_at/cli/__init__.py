@@ -5,7 +5,7 @@ import sys
 import typer
 
 from fastcore_at import heap
-from fastcore_at.cli import evaluate, info, pack, report, sweep, train
+from fastcore_at.cli import evaluate, export, info, pack, report, sweep, train
 from fastcore_at.errors import FastcoreError
 
 app = typer.Typer(
@@ -21,6 +21,7 @@ app.command("report")(report.command)
 app.command("sweep")(sweep.command)
 app.command("recipes")(sweep.recipes)
 app.command("pack")(pack.command)
+app.command("export")(export.command)
 app.command("methods")(info.methods)
 app.command("doctor")(info.doctor)
 

@@ -84,6 +84,11 @@ class Judge:
         with torch.inference_mode(False), torch.no_grad(), full_precision(), evaluating(self.model):
             yield
 
+    def take(self, x: Tensor, y: Tensor) -> None:
+        """Turn to other samples of the same shape."""
+        check_values(x, y, self.classes)
+        self.x, self.labels = x, y.to("cpu", torch.int64, copy=True)
+
     def images(self, index: Tensor) -> Tensor:
         chosen = self.x[index.to(self.x.device)].to(self.device)
         return torch.empty_like(chosen, dtype=self.dtype, memory_format=self.layout).copy_(chosen)
