@@ -10,6 +10,7 @@ from fastcore_at.compat.runner import run
 from fastcore_at.engine.capture import generator_states
 from fastcore_at.kernels.perturb import Norm
 from fastcore_at.methods.network import at_least_fp32
+from fastcore_at.methods.trades import mart_additions
 
 _START_NOISE = 0.001
 
@@ -61,11 +62,8 @@ def mart_loss(
     optimizer.zero_grad()
 
     clean, adversarial = at_least_fp32(model(x_natural)), at_least_fp32(model(x_adv))
-    log_p, q = clean.log_softmax(1), adversarial.softmax(1)
-    margin = -(1.0001 - q.scatter(1, y[:, None], 0).amax(1) + 1e-12).log()
-    divergence = F.kl_div((q + 1e-12).log(), log_p, reduction="none", log_target=True).sum(1)
-    doubt = 1.0000001 - log_p.gather(1, y[:, None])[:, 0].exp()
-    return F.cross_entropy(adversarial, y) + (margin + beta * doubt * divergence).mean()
+    true = torch.zeros_like(clean).scatter_(1, y[:, None], 1.0)
+    return F.cross_entropy(adversarial, y) + mart_additions(clean, adversarial, true, beta).mean()
 
 
 def _attack(

@@ -88,9 +88,13 @@ class Mart(Divergent):
 
     def score(self, network: Network, batch: Batch, examples: Examples) -> Scored:
         clean, adversarial = (output.logits for output in network.each(batch.x, examples.point))
-        log_p, q, true = clean.log_softmax(1), adversarial.softmax(1), batch.targets(clean)
-        runner_up = torch.where(true > 0, 0, q).amax(1)
-        boosted = self.cross_entropies(adversarial, batch) - (1.0001 - runner_up + 1e-12).log()
-        doubt = 1.0000001 - (log_p * true).sum(1).exp()
-        penalty = doubt * _divergences(log_p, (q + 1e-12).log())
-        return Scored(boosted + self.weight(examples) * penalty, adversarial, clean)
+        additions = mart_additions(clean, adversarial, batch.targets(clean), self.weight(examples))
+        return Scored(self.cross_entropies(adversarial, batch) + additions, adversarial, clean)
+
+
+def mart_additions(clean: Tensor, adversarial: Tensor, true: Tensor, weight: float | Tensor) -> Tensor:
+    """What MART adds to each sample's adversarial cross-entropy. `true` is one-hot."""
+    log_p, q = clean.log_softmax(1), adversarial.softmax(1)
+    runner_up = torch.where(true > 0, 0, q).amax(1)
+    doubt = 1.0000001 - (log_p * true).sum(1).exp()
+    return weight * doubt * _divergences(log_p, (q + 1e-12).log()) - (1.0001 - runner_up + 1e-12).log()
