@@ -9,7 +9,7 @@ import functools
 import importlib.util
 import itertools
 import tempfile
-from argparse import Namespace
+from argparse import ArgumentParser, Namespace
 from collections.abc import Callable, Generator, Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -175,7 +175,7 @@ def _waiting(case: _Case, options: Namespace) -> Entry:
     return result | {"targets": waiting_targets(result) if options.device.type == "cuda" else []}
 
 
-def _parse(argv: list[str]) -> Namespace:
+def make_parser() -> ArgumentParser:
     parser = timing_parser("loaders", __doc__, burst=0.5)
     add_names(parser, "--cases", _CASES, "small,large,scaling" + ",waiting" * torch.cuda.is_available())
     parser.add_argument("--small", metavar="SOURCE", help="such as cifar10 (default: made-up 32x32 images)")
@@ -192,11 +192,11 @@ def _parse(argv: list[str]) -> Namespace:
     ):
         parser.add_argument(flag, type=positive, default=default, help=f"{text} (default: %(default)s)")
     parser.set_defaults(rounds=5)
-    return parser.parse_args(argv)
+    return parser
 
 
 def main(argv: list[str]) -> Entry:
-    options = _parse(argv)
+    options = make_parser().parse_args(argv)
     report = Report("loaders", argv, options.device, options.json)
     report.data |= {"batch_size": options.batch_size, "workers": options.workers}
     sets = {"small": _small, "large": _large}

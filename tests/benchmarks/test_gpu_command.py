@@ -1,10 +1,11 @@
+import importlib
 import json
 import shlex
 
 import pytest
 import torch
 
-from benchmarks import gpu, kernels, steps
+from benchmarks import gpu
 from benchmarks.__main__ import main
 from benchmarks.gpu import Stage
 from benchmarks.report import Report
@@ -53,5 +54,5 @@ def test_default_stages_fit_in_eight_minutes():
 )
 def test_stage_is_a_valid_command(stage):
     command, *arguments = shlex.split(stage.arguments)[2:]
-    options = {"steps": steps, "kernels": kernels}[command].make_parser().parse_args(arguments)
+    options = importlib.import_module(f"benchmarks.{command}").make_parser().parse_args(arguments)
     assert options.json.name == "{json}"
