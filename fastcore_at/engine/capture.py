@@ -1,8 +1,10 @@
 """Captures a step as a CUDA graph, and proves the graph before it is used."""
 
 import contextlib
+import functools
 import gc
 import traceback
+import weakref
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
@@ -16,6 +18,10 @@ from fastcore_at.kernels.fallback import FastPathError, abandon
 
 # A second step shows any host value that the capture froze.
 _PROOF_STEPS = 2
+# PyTorch hands out this many streams in turn, and then the same ones again.
+_POOLED_STREAMS = 32
+
+_owners: weakref.WeakValueDictionary[torch.cuda.Stream, "CudaGraphs"] = weakref.WeakValueDictionary()
 
 
 class CudaGraphs:
@@ -23,9 +29,16 @@ class CudaGraphs:
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
-        self._stream = torch.cuda.Stream(device)
         # All live as long as any does: destroying one frees the cuBLAS workspace of their stream.
         self._graphs: list[torch.cuda.CUDAGraph] = []
+
+    @functools.cached_property
+    def _stream(self) -> torch.cuda.Stream:
+        """One that no other live graphs are on, or the first to go would free the others' workspace."""
+        for _ in range(_POOLED_STREAMS):
+            if _owners.setdefault(stream := torch.cuda.Stream(self._device), self) is self:
+                break
+        return stream
 
     @contextlib.contextmanager
     def warming(self) -> Iterator[None]:
