@@ -225,7 +225,7 @@ def test_on_a_gpu_replays_equal_the_uncaptured_attacks(norm, eps, short_square, 
     assert captured.protocol.precision == "fp16" and len(recorded) >= 5
     assert 0 < captured.accuracy["aa"] < 100
     assert_true_examples(model, x, y, captured)
-    monkeypatch.setattr("fastcore_at.engine.capture.capture", lambda action, *_: action)
+    monkeypatch.setattr("fastcore_at.engine.capture.capture", lambda action, *_, **__: action)
     assert_same_findings(fat.evaluate(model, x, y, ALL, **options), captured, tolerance=1e-6)
 
 
