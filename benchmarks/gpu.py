@@ -57,7 +57,6 @@ EXTRA_STAGES = (
     _benchmark("multi-step", 900, "steps --methods pgd,trades,mart,awp,las-at --variants ours,tuned"),
     _benchmark("evaluation", 600, "evaluation"),
     _benchmark("compat", 400, "compat"),
-    _benchmark("loaders", 400, "loaders --cases small,large,waiting"),
     _benchmark("options", 240, "steps --methods law,pgd --variants ours,ours-checked,ours-fp8,ours-unfused"),
     _benchmark("wrn", 360, f"{_RACE} --model wrn-34-10"),
     _benchmark("resnet50", 480, f"{_RACE} --model torchvision:resnet50 --image-size 224 --classes 1000"),
