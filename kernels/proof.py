@@ -131,9 +131,10 @@ def _compare_floats(position: int, summing: float, ours: Tensor, theirs: Tensor,
     # PyTorch's own error already holds an FP8 rounding. One more would let an error of a tenth through.
     rounding = max(torch.finfo(ours.dtype).eps / 2 * (ours.element_size() > 1), summing)
     wide = torch.float64 if exact.dtype == torch.float64 else torch.float32
+    # fp16 gradients overflow by design until the loss scale has settled. At the edge, a rounding decides.
+    edge = 0.99 * torch.finfo(torch.float16).max if ours.dtype == torch.float16 else torch.inf
     ours, theirs, exact = ours.to(wide), theirs.to(wide), exact.to(wide)
-    # fp16 gradients overflow by design until the loss scale has settled.
-    finite = theirs.isfinite() & exact.isfinite()
+    finite = theirs.isfinite() & (exact.abs() < edge)
     norms = [torch.where(finite, values, 0).norm() for values in (ours - exact, theirs - exact, exact)]
     our_error, their_error, size = torch.stack(norms).tolist()
     if not our_error <= 2 * their_error + rounding * size:

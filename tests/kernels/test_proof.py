@@ -11,7 +11,7 @@ from torch import Tensor
 from fastcore_at.kernels import launch, sgd_average, uniform_init
 from fastcore_at.kernels.fallback import FastPathError
 from fastcore_at.kernels.operator import OPERATORS, Operator
-from fastcore_at.kernels.proof import full_precision
+from fastcore_at.kernels.proof import full_precision, prove
 from tests.support.builds import check_build
 
 numbers = itertools.count()
@@ -97,3 +97,17 @@ def test_the_build_check_catches_a_spill():
         launch.launch(doubling_kernel, (1,), x, x, 2**14, BLOCK=2**14, num_warps=1)
     with pytest.raises(AssertionError, match="spills"):
         check_build(launches[0], 90)
+
+
+def test_a_result_at_the_edge_of_fp16_may_round_either_way():
+    def stock(x, y, z):
+        return x * y + z
+
+    def rounded_once(*args):
+        return stock(*(arg.float() for arg in args)).half()
+
+    args = torch.tensor([[431, 1], [152, 2], [12, 3]], dtype=torch.float16).unbind()
+    assert stock(*args)[0].isfinite() and rounded_once(*args)[0].isinf()
+    prove(rounded_once, stock, args)
+    with pytest.raises(FastPathError, match="errs by"):
+        prove(lambda *args: rounded_once(*args) * torch.inf, stock, args)
