@@ -34,7 +34,7 @@ class Muon(torch.optim.Optimizer):
     def step(self) -> None:  # type: ignore[override]
         for group in self.param_groups:
             filters: dict[torch.Size, list[Tensor]] = defaultdict(list)
-            others = []
+            others: list[Any] = []
             for parameter in (parameter for parameter in group["params"] if parameter.grad is not None):
                 (filters[parameter.shape] if parameter.ndim == 4 else others).append(parameter)
             for alike in filters.values():
