@@ -13,6 +13,7 @@ from torch.profiler import ProfilerActivity, profile
 from benchmarks.report import Entry
 from benchmarks.timing import Action
 from fastcore_at.kernels.network.tuner import cache_folder as tuning_cache
+from fastcore_at.training.usage import graph_bytes
 
 
 def place_caches(folder: Path | None) -> None:
@@ -57,13 +58,12 @@ class MemoryMeter:
 
 
 def _settle() -> tuple[int, int]:
-    """Bytes in tensors, and those that graphs hold besides: a replay works there, and allocates nothing."""
+    """Bytes in tensors, and those that graphs hold besides."""
     gc.collect()
     torch.cuda.synchronize()
     torch.cuda.empty_cache()
     torch.cuda.reset_peak_memory_stats()
-    pools = [segment for segment in torch.cuda.memory_snapshot() if any(segment["segment_pool_id"])]
-    return torch.cuda.memory_allocated(), sum(pool["total_size"] - pool["allocated_size"] for pool in pools)
+    return torch.cuda.memory_allocated(), graph_bytes(torch.device("cuda"))
 
 
 def _cpu_peak(step: Action) -> int:

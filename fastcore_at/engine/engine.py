@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import gc
+import time
 from collections.abc import Hashable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, Protocol
@@ -95,6 +96,8 @@ class Engine:
         self.key = make_key(seed, 0, self.device)
         self.average_updates = torch.zeros((), dtype=torch.int64, device=self.device)
         self.steps = 0
+        self.start_up_seconds = 0.0
+        """Spent on tuning, proofs and captures, which vary with the caches and are no part of a step."""
         self.clock_offset = 0
         """Added to the count of batches, where earlier epochs had another length than `extent` says."""
 
@@ -174,10 +177,15 @@ class Engine:
         program.run = eager
         if self._graphs is not None:
             state = [*self._update.mutated(), *self._counters().values(), *self._buffers(), *feed.mutated()]
+            if self.device.type == "cuda":
+                # Steps that are still queued are not start-up.
+                torch.cuda.synchronize(self.device)
+            began = time.perf_counter()
             with self._update.moving():
                 program.run = capture.capture(
                     eager, state, self.model, self._graphs, self.network.loops, self.ranks
                 )
+            self.start_up_seconds += time.perf_counter() - began
             if program.run is eager:
                 self._programs.clear()
                 self._graphs = None

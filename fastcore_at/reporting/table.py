@@ -181,7 +181,7 @@ def _cost_notes(lines: Sequence[Line]) -> Iterator[str]:
     hardware = {cost.hardware for cost in costs}
     if any(cost.seconds for cost in costs):
         where = f", on {min(hardware) or 'hardware that was not recorded'}" if len(hardware) == 1 else ""
-        yield f"Time is that of the training steps, without validation{where}."
+        yield f"Time is that of the training steps, without validation or start-up{where}."
     if "mixed" in hardware:
         yield "Runs on mixed hardware get no time or memory."
     if baselines := dict.fromkeys(cost.baseline.label for cost in costs if cost.baseline):

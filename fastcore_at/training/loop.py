@@ -94,7 +94,8 @@ class Loop:
             return
         feed = self._feeding.begin(epoch, positions.start)
         self._display.begin(f"epoch {epoch + 1}/{self._settings.epochs}", feed.order.batch_size)
-        earlier, started = state.log.epoch_seconds, time.perf_counter()
+        earlier, started, start_up = state.log.epoch_seconds, time.perf_counter(), engine.start_up_seconds
+        self._usage.restart()
         for position in positions:
             rate, momentum = timetable.rates(engine.steps)
             for group in state.optimizer.param_groups:
@@ -104,6 +105,9 @@ class Loop:
                 group.update(pull, lr=rate)
             feed.ready(batch := position // timetable.replays)
             engine.prepare(feed, feed.order.sizes[batch])()
+            if engine.start_up_seconds != start_up:
+                started, start_up = started + engine.start_up_seconds - start_up, engine.start_up_seconds
+                self._usage.restart()
             self._after_step()
             self._after_step = lambda: None
             self._display.stepped(engine.steps, epoch, engine.metrics)
@@ -125,6 +129,7 @@ class Loop:
             "attack_success_rate": 100 - means["accuracy"],
             "average_updates": int(engine.average_updates),
             "seconds": log.epoch_seconds,
+            "start_up_seconds": engine.start_up_seconds,
             **({"method": log.review} if log.review else {}),
         }
         speed = f"{int(engine.metrics.samples) / log.epoch_seconds:,.0f} img/s"
@@ -133,7 +138,7 @@ class Loop:
         if failures := self._feeding.failures():
             row["replaced_images"] = list(failures.values())
             line += f"  {len(failures)} unreadable images replaced"
-        row |= self._inspect(epochs_done) | self._usage.read()
+        row |= self._usage.read() | self._inspect(epochs_done)
         if "validation" in row:
             scored = (name for name in ("live", "average") if name in row["validation"])
             line += "".join(f" | {name}: {scores_text(row['validation'][name])}" for name in scored)

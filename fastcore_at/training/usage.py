@@ -28,14 +28,22 @@ def hardware_name(device: torch.device) -> str:
     return f"{cpu_name()}, {threads} thread{'s' * (threads > 1)}"
 
 
-class Usage:
-    """Counts from its creation, so that an earlier run in the same process does not set the peak."""
+def graph_bytes(device: torch.device) -> int:
+    """What graphs hold besides their tensors: a replay works there, and allocates nothing."""
+    index = torch.cuda.current_device() if device.index is None else device.index
+    pools = (s for s in torch.cuda.memory_snapshot() if s["device"] == index and any(s["segment_pool_id"]))
+    return sum(pool["total_size"] - pool["allocated_size"] for pool in pools)
 
+
+class Usage:
     def __init__(self, device: torch.device, ranks: int = 1) -> None:
         self._device = device
         self._hardware = f"{ranks} x " * (ranks > 1) + hardware_name(device)
-        if device.type == "cuda":
-            torch.cuda.reset_peak_memory_stats(device)
+
+    def restart(self) -> None:
+        """So that an earlier run, validation or the kernels' proofs do not set the peak."""
+        if self._device.type == "cuda":
+            torch.cuda.reset_peak_memory_stats(self._device)
         else:
             with contextlib.suppress(OSError):
                 # Linux's request to restart the peak of the resident size.
@@ -46,6 +54,6 @@ class Usage:
 
     def _peak_bytes(self) -> int | None:
         if self._device.type == "cuda":
-            return torch.cuda.max_memory_allocated(self._device)
+            return torch.cuda.max_memory_allocated(self._device) + graph_bytes(self._device)
         kibibytes = _kernel_says("/proc/self/status", r"VmHWM:\s*(\d+) kB")
         return 1024 * int(kibibytes) if kibibytes else None

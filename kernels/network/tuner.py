@@ -119,7 +119,7 @@ def choose(
     times: dict[str, float] = {}
 
     def survives(trial: Callable[[str], None], name: str) -> bool:
-        form = f"the {name} form of {operator.name}"
+        form = f"the {name} form of {operator.name} in {args[0].dtype}"
         # A race shows only now and then, so a tiling that has erred on one shape is trusted with no other.
         if name != LIBRARY and isinstance(rejected.get(form), FastPathError):
             failures[name] = rejected[form]

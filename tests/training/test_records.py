@@ -1,9 +1,11 @@
 import mmap
 import sys
+import time
 
 import pytest
 import torch
 
+from fastcore_at.engine import capture
 from fastcore_at.errors import InputError
 from fastcore_at.training.board import Board
 from fastcore_at.training.usage import Usage
@@ -22,6 +24,7 @@ def test_several_ranks_are_other_hardware_than_one():
 @pytest.mark.parametrize("name", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def test_the_peak_outlasts_the_memory_and_starts_anew_with_each_run(name):
     usage, size = Usage(device := torch.device(name)), 2**28
+    usage.restart()
     before = usage.read()["peak_memory"]
     if name == "cuda":
         torch.ones(size, dtype=torch.uint8, device=device)
@@ -30,7 +33,8 @@ def test_the_peak_outlasts_the_memory_and_starts_anew_with_each_run(name):
         with mmap.mmap(-1, size) as block:
             block[:: mmap.PAGESIZE] = bytes(size // mmap.PAGESIZE)
     assert usage.read()["peak_memory"] > before + size / 2
-    assert Usage(device).read()["peak_memory"] < before + size / 2
+    usage.restart()
+    assert usage.read()["peak_memory"] < before + size / 2
 
 
 def test_tensorboard_gets_each_epoch_once_also_after_a_restart(train):
@@ -55,3 +59,17 @@ def test_without_tensorboard_only_a_run_that_asks_for_it_is_refused(train, monke
     with pytest.raises(InputError, match="pip install tensorboard"):
         train(tensorboard=True)
     assert not (train(epochs=1).path / "tensorboard").exists()
+
+
+def test_start_up_is_not_counted_as_training(train, graphs, monkeypatch):
+    """Or the first cell of a sweep, which fills the caches, would look the slowest."""
+    clock, real_capture = [0.0], capture.capture
+
+    def slow_capture(*args, **options):
+        clock[0] += 1000
+        return real_capture(*args, **options)
+
+    monkeypatch.setattr(capture, "capture", slow_capture)
+    monkeypatch.setattr(time, "perf_counter", lambda real=time.perf_counter: real() + clock[0])
+    (row,) = train(model="tests.support.tiny:tiny_resnet", epochs=1).history
+    assert 0 < row["seconds"] < 1000 < row["start_up_seconds"]

@@ -12,8 +12,13 @@ _LAG = 2
 
 
 @functools.cache
+def _spare_streams(device: torch.device) -> list[torch.cuda.Stream]:
+    return [torch.cuda.Stream(device) for _ in range(2)]
+
+
 def _second_stream(device: torch.device) -> torch.cuda.Stream:
-    return torch.cuda.Stream(device)
+    """PyTorch hands out its few streams in turn, so a later capture may run on one of these."""
+    return next(stream for stream in _spare_streams(device) if stream != torch.cuda.current_stream(device))
 
 
 class Overlap:
