@@ -17,7 +17,7 @@ from fastcore_at.methods import Method, find_method, method_name
 from fastcore_at.models.checkpoint import OWN_MODULE
 from fastcore_at.training.config_file import read_config
 from fastcore_at.training.recipes import read_recipe
-from fastcore_at.training.settings import SOURCE_KEYS, check_keys
+from fastcore_at.training.settings import SOURCE_KEYS, check_keys, overlay
 
 IN_MEMORY = "<in memory>"
 
@@ -37,7 +37,11 @@ def read_given(keywords: Mapping[str, Any], config: str | Path | None) -> dict[s
     given = read_config(Path(config).expanduser()) if config else {}
     for key in ("format_version", "identity"):
         given.pop(key, None)
-    return given | {key: value for key, value in keywords.items() if value is not None}
+    return overlay(given, {key: value for key, value in keywords.items() if value is not None})
+
+
+def over_recipe(settings: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
+    return overlay(settings, given, find_method(given.get("method", settings["method"])))
 
 
 def read_request(keywords: Mapping[str, Any], config: str | Path | None) -> Request:
@@ -45,7 +49,7 @@ def read_request(keywords: Mapping[str, Any], config: str | Path | None) -> Requ
     out, stem = given.pop("out", None), ""
     if "recipe" in given:
         recipe = read_recipe(given.pop("recipe"))
-        given = recipe.settings_for(given.get("method")) | given
+        given = over_recipe(recipe.settings_for(given.get("method")), given)
         stem = recipe.name
 
     method = find_method(given.get("method", "law"))

@@ -8,6 +8,7 @@ from typing import Any, Literal
 from fastcore_at.engine.options import EngineOptions
 from fastcore_at.errors import InputError
 from fastcore_at.methods import Method, create_method
+from fastcore_at.methods.base import GATE_OPTIONS
 from fastcore_at.models.checkpoint import is_own_model
 from fastcore_at.options import Count, NonNegative, Positive, Share, Whole, convert_all, option_types, unknown
 from fastcore_at.training.presets import PRESETS
@@ -18,6 +19,15 @@ _OPTIMIZERS: dict[str, dict[str, Any]] = {
     "adamw": {"lr": 1e-3, "weight_decay": 0.01},
     "muon": {"lr": 0.2, "weight_decay": 0.0},
 }
+
+# Values that suit one choice of the key only.
+_TIED = {
+    "norm": ("eps",),
+    "regularizer": ("regularizer_weight",),
+    "optimizer": ("lr", "weight_decay", "filter_rate", "nesterov"),
+}
+# Values that mean nothing once the key is turned off.
+_PARTS = {"phase_ends": ("phase_sizes", "phase_batches"), "averaging": ("ema_decay", *GATE_OPTIONS)}
 
 SOURCE_KEYS = ("data", "val_data", "test_data", "extra_data")
 INCIDENTAL = (*SOURCE_KEYS, "device", "loader", "save_every", "fuse", "capture", "tensorboard")
@@ -99,6 +109,25 @@ def check_keys(method: type[Method], given: Mapping[str, Any]) -> dict[str, Any]
     return converted
 
 
+def overlay(
+    lower: Mapping[str, Any], upper: Mapping[str, Any], method: type[Method] | None = None
+) -> dict[str, Any]:
+    """`upper` wins, and what went with a choice that it replaces is dropped: an Linf eps is no L2 one.
+
+    With `method`, a choice that `lower` leaves open is that method's.
+    """
+
+    def word(value: object) -> str:
+        return str(value).strip("[]() ").lower()
+
+    usual = {key: getattr(method, key, None) for key in _TIED} | {"optimizer": Settings.optimizer}
+    earlier = {**usual, **method.recipe, **lower} if method else lower
+    replaced = (key for key in _TIED if key in earlier and key in upper)
+    stale = [_TIED[key] for key in replaced if word(upper[key]) != word(earlier[key])]
+    stale += [_PARTS[key] for key in _PARTS if key in upper and word(upper[key]) in ("", "none")]
+    return {key: lower[key] for key in lower if not any(key in keys for keys in stale)} | dict(upper)
+
+
 def resolve(
     method: type[Method], given: Mapping[str, Any], preset: str, shape: tuple[int, int, int]
 ) -> tuple[Settings, Method]:
@@ -106,18 +135,12 @@ def resolve(
     defaults = {**method.recipe, **PRESETS[preset], **method.presets.get(preset, {}), **method.implied(given)}
     # A method may inherit presets for options that it fixes.
     defaults = {key: value for key, value in defaults.items() if key not in method.fixed}
-    if given.get("norm") == "l2":
-        defaults.pop("eps", None)
-    if given.get("regularizer", usual := getattr(method, "regularizer", None)) != usual:
-        defaults.pop("regularizer_weight", None)
-    if given.get("optimizer", usual := defaults.get("optimizer", "sgd")) != usual:
-        defaults |= _OPTIMIZERS[given["optimizer"]]
+    usual = defaults.get("optimizer", Settings.optimizer)
+    rates = _OPTIMIZERS[given["optimizer"]] if given.get("optimizer", usual) != usual else {}
     if is_own_model(given.get("model", "")):
         # It takes [0, 1] images as it is, and may well normalise them itself.
         defaults |= {"mean": (), "std": ()}
-    if given.get("phase_ends") == ():
-        defaults |= {"phase_sizes": (), "phase_batches": ()}
-    values = check_keys(method, {**defaults, **given, "preset": preset})
+    values = check_keys(method, rates | overlay(defaults, given, method) | {"preset": preset})
     options = {key: values.pop(key) for key in method.option_types() if key in values}
     settings = Settings(**values)
 

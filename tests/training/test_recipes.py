@@ -166,6 +166,38 @@ def test_train_runs_a_one_row_recipe_and_the_users_options_win(workdir):
     assert [config[key] for key in ("method", "lr", "cutout", "epochs")] == ["fgsm", 0.03, 3, 1]
 
 
+@pytest.mark.parametrize("layer", ["recipe", "config"])
+@pytest.mark.parametrize(
+    "given, expected",
+    [
+        ({"norm": "L2"}, {"eps": 0.5, "lr": 0.3}),
+        ({"norm": "linf", "optimizer": "muon"}, {"eps": 4 / 255, "lr": 0.3}),
+        ({"optimizer": "adamw"}, {"lr": 0.001, "weight_decay": 0.01}),
+        ({"optimizer": "sgd", "lr": 0.05}, {"lr": 0.05}),
+        ({"phase_ends": ""}, {"phase_sizes": ()}),
+        ({"averaging": "none"}, {"averaging": "none"}),
+    ],
+)
+def test_what_went_with_a_replaced_choice_is_dropped(tmp_path, layer, given, expected):
+    text = """
+        method = "pgd"\ndata = "cifar10"\neps = "4/255"\naveraging = "ema"\nema_decay = 0.9
+        optimizer = "muon"\nlr = 0.3\nfilter_rate = 0.1
+        phase_ends = [0.5]\nphase_sizes = [0.5]\nphase_batches = [1]
+    """
+    path = tmp_path / "mine.toml"
+    path.write_text(("[settings]" if layer == "recipe" else 'norm = "linf"') + text)
+    request = (
+        read_request({"recipe": path, **given}, None) if layer == "recipe" else read_request(given, path)
+    )
+    settings, method = resolve(request.method, request.given, "cifar10", (3, 32, 32))
+    assert expected.items() <= (dataclasses.asdict(settings) | method.options()).items()
+
+
+def test_a_config_that_names_no_norm_keeps_its_eps(tmp_path):
+    (tmp_path / "mine.toml").write_text('data = "cifar10"\neps = 2')
+    assert read_request({"norm": "l2"}, tmp_path / "mine.toml").given["eps"] == 2
+
+
 def test_train_takes_the_row_of_its_method_from_a_table():
     assert read_request({"recipe": "law-table9", "method": "ckpt"}, None).given["lr"] == 0.3
     with pytest.raises(InputError, match=r"10 such rows.*--method"):

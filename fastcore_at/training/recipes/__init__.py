@@ -64,6 +64,12 @@ class Recipe:
             raise InputError(f"{rows[0].label} cannot be run: {rows[0].missing}")
         return rows[0].settings
 
+    def scoring_for(self, norm: str | None) -> dict[str, Any]:
+        """Its threat does not hold for cells that train in another `norm` than its rows do."""
+        if norm is None or norm in (str(row.settings.get("norm", "linf")).lower() for row in self.rows):
+            return self.scoring
+        return {key: value for key, value in self.scoring.items() if key not in ("eps", "norm")}
+
 
 def _with_method(row: Row, method: str) -> Row:
     if method == row.method:

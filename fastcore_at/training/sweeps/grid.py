@@ -11,6 +11,7 @@ from fastcore_at.errors import InputError
 from fastcore_at.methods import find_method, method_name
 from fastcore_at.reporting.manifest import Row
 from fastcore_at.training.recipes import Recipe
+from fastcore_at.training.settings import overlay
 
 # A comma that is not inside brackets, so that a value may be a list.
 _BETWEEN_VALUES = re.compile(r",(?![^\[(]*[\])])")
@@ -46,7 +47,7 @@ def wishes(
     else:
         rows = [Row(name, name, {"method": name}) for name in names or ["law"]]
     choices = list(_choices(vary))
-    return [Wish(_varied(row, choice), {**given, **choice}) for row in rows for choice in choices]
+    return [Wish(_varied(row, choice), overlay(given, choice)) for row in rows for choice in choices]
 
 
 def _choices(vary: Mapping[str, Any]) -> Iterator[dict[str, Any]]:

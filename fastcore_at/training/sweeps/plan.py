@@ -11,6 +11,7 @@ from fastcore_at.errors import InputError
 from fastcore_at.reporting.manifest import Cell, Manifest, Row, read_manifest
 from fastcore_at.training.folder import Run, stored_config
 from fastcore_at.training.recipes import Recipe
+from fastcore_at.training.request import over_recipe
 from fastcore_at.training.settings import INCIDENTAL
 from fastcore_at.training.sweeps import departures
 from fastcore_at.training.sweeps.checks import Checker, Preview, naming_row
@@ -86,11 +87,10 @@ class Planner:
     def _add(self, wish: Wish, seeds: Sequence[int]) -> None:
         label = wish.row.label
         cells = self._rows[label].cells if label in self._rows else []
-        self._rows[label] = row = dataclasses.replace(wish.row, settings=wish.row.settings | wish.given)
+        self._rows[label] = row = dataclasses.replace(wish.row, cells=[])
         if row.missing:
-            row.settings, row.cells = wish.row.settings, []
             return
-        row.cells = cells
+        row.settings, row.cells = over_recipe(row.settings, wish.given), cells
         for seed in seeds:
             if seed not in (cell.seed for cell in cells):
                 taken = {cell.folder for other in self._rows.values() for cell in other.cells}
@@ -121,8 +121,9 @@ class Planner:
 
     def _manifest(self, given: Mapping[str, Any], seed: int) -> Manifest:
         stored, recipe = self._stored if self._has_runs() else None, self._recipe
-        earlier = dataclasses.asdict(stored.scoring) if stored else recipe.scoring if recipe else {}
         previews = list(self._previews.values())
+        of_recipe = recipe.scoring_for(previews[0].given.get("norm")) if recipe else {}
+        earlier = dataclasses.asdict(stored.scoring) if stored else of_recipe
         usual = {key: value for key, value in previews[0].given.items() if key != "eps"}
         scoring = choose_scoring(given, earlier, previews, lambda: self._checker.preview(usual, seed))
         rows = list(self._rows.values())

@@ -138,6 +138,8 @@ def test_a_mistake_in_any_cell_is_refused_before_anything_is_written(plan, optio
         ({"vary": {"norm": "linf,l2"}, "eval_norm": "l2"}, 0.5, "l2"),
         ({"recipe": "table.toml", "eps": "2/255"}, 4 / 255, "linf"),
         ({"recipe": "table.toml", "eval_norm": "l2"}, 0.5, "l2"),
+        ({"recipe": "table.toml", "norm": "l2"}, 0.5, "l2"),
+        ({"recipe": "table.toml", "norm": "l2", "eps": 0.25}, 0.25, "l2"),
     ],
 )
 def test_all_cells_are_scored_at_one_eps(plan, options, eps, norm):
