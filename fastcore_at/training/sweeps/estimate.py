@@ -1,10 +1,11 @@
 """How long the rest of a sweep will take: counted work, at the speeds measured so far."""
 
+import math
 import statistics
 import time
 from collections.abc import Sequence
 
-from fastcore_at.evaluation.protocol import Protocol
+from fastcore_at.evaluation.protocol import read_protocol
 from fastcore_at.evaluation.suites import REFERENCE, plans_for
 from fastcore_at.reporting.manifest import CHECKPOINTS, Scoring
 from fastcore_at.training.sweeps.checks import Preview
@@ -22,7 +23,7 @@ def training_work(preview: Preview) -> float:
 
 def scoring_work(preview: Preview, scoring: Scoring) -> float:
     """Of one checkpoint."""
-    protocol = Protocol(scoring.eps, scoring.eps / 4)
+    protocol = read_protocol({"eps": scoring.eps, "norm": scoring.norm}, math.prod(preview.shape))
     names = ["aa" if name == REFERENCE else name for name in scoring.attacks]
     plans = [plan for name in names for plan in plans_for(name, protocol, preview.classes)]
     passes = sum(plan.runs * plan.attack.steps * (1 if plan.name == "square" else 2) for plan in plans)

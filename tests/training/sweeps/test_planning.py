@@ -132,6 +132,7 @@ def test_a_mistake_in_any_cell_is_refused_before_anything_is_written(plan, optio
     "options, eps, norm",
     [
         ({"eps": "4/255"}, 4 / 255, "linf"),
+        ({"eps": 3, "norm": "l2"}, 3, "l2"),
         ({"vary": {"eps": "2/255,4/255"}}, 8 / 255, "linf"),
         ({"vary": {"eps": "2/255,4/255"}, "preset": "digits"}, 0.1, "linf"),
         ({"vary": {"eps": "2/255,4/255"}, "eval_eps": "3/255"}, 3 / 255, "linf"),
