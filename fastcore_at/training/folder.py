@@ -13,6 +13,7 @@ import filelock
 from fastcore_at.errors import InputError
 from fastcore_at.files import write_text
 from fastcore_at.models.checkpoint import Card, read_checkpoint
+from fastcore_at.reporting.manifest import MANIFEST
 from fastcore_at.training.config_file import FORMAT_VERSION, read_config
 from fastcore_at.training.settings import INCIDENTAL
 
@@ -59,6 +60,8 @@ def stored_config(run: Run) -> dict[str, Any] | None:
     """The settings of the run that is already in the folder, if there is one."""
     if run.path.exists() and not run.path.is_dir():
         raise InputError(f"{run.path} is a file. A run needs a folder.")
+    if (run.path / MANIFEST).exists():
+        raise InputError(f"{run.path} holds a sweep. Choose another --out.")
     if run.config_path.exists() and "identity" in (config := run.config):
         return config
     for path in (run.config_path, run.metrics_path, *map(run.tensors_path, ("best", "last", "resume"))):

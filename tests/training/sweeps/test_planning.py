@@ -180,6 +180,13 @@ def test_a_folder_grows_and_keeps_what_is_finished(plan, capsys):
     assert names(plan(methods="fgsm")[1]) == ["fgsm, seed 0"]
 
 
+def test_a_run_cannot_take_a_sweeps_folder(plan):
+    plan()
+    with pytest.raises(InputError, match="holds a sweep"):
+        fat.train(**QUICK)
+    assert plan()[1]
+
+
 def test_two_sweeps_cannot_share_a_folder(plan):
     with locked(Path("out"), print), pytest.raises(InputError, match="Another sweep"):
         plan()
