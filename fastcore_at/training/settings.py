@@ -164,6 +164,10 @@ def resolve(
             "Phases need rising phase_ends (shares of the run), and as many phase_sizes (shares of the "
             "image's side) and phase_batches (multiples of batch_size)."
         )
+    if max(settings.phase_sizes, default=1) > 1:
+        raise InputError(
+            f"phase_sizes are shares of the image's side, such as {side // 2}/{side}, not pixels."
+        )
     if bool(settings.extra_data) != bool(settings.extra_share):
         raise InputError("extra_data and extra_share, its share of each batch, go together.")
     if settings.auto_augment and channels not in (1, 3):

@@ -64,7 +64,9 @@ def _phase(
 ) -> Phase:
     _, height, width = splits.train.shape
     if size != 1 and height != width:
-        raise InputError("phase_sizes needs square images. Set image_size.")
+        raise InputError(
+            "phase_sizes needs square images. Set image_size, or end the phases: --set phase_ends="
+        )
     batch_size = settings.batch_size
     if batch != 1:
         batch_size = max(round(batch * batch_size / ranks.world), 2) * ranks.world

@@ -79,6 +79,7 @@ TRAIN = "train --model resnet8 --epochs 1"
         (f"{TRAIN} --data set.npz --method free --set averaging=auto-ema", "auto-ema"),
         (f"{TRAIN} --data set.npz --method slat --set sites=stem", "which has conv1, bn1"),
         (f"{TRAIN} --data set.npz --schedule piecewise", "rising knots"),
+        (f"{TRAIN} --data set.npz --recipe speedrun-cpu --set phase_sizes=8", "such as 4/8"),
         (f"{TRAIN} --data set.npz --set epochs", "KEY=VALUE"),
         (f"{TRAIN} --data set.npz --set epochs=3", "given twice"),
         (f"{TRAIN} --data set.npz --set smoothing=0.8", "no larger than the others"),
