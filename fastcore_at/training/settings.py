@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 from fastcore_at.engine.options import EngineOptions
 from fastcore_at.errors import InputError
-from fastcore_at.methods import Method, create_method
+from fastcore_at.methods import METHODS, Method, create_method, method_name
 from fastcore_at.methods.base import GATE_OPTIONS
 from fastcore_at.models.checkpoint import is_own_model
 from fastcore_at.options import Count, NonNegative, Positive, Share, Whole, convert_all, option_types, unknown
@@ -102,7 +102,11 @@ def check_keys(method: type[Method], given: Mapping[str, Any]) -> dict[str, Any]
         raise InputError(f"The method's option {clashes[0]} has the name of a training setting. Rename it.")
     if fixed := [key for key in given if key in method.fixed]:
         raise InputError(f"{fixed[0]} is not an option of this method: its definition fixes it.")
-    converted = convert_all(given, option_types(Settings) | of_method)
+    kinds = option_types(Settings) | of_method
+    for key in (key for key in given if key not in kinds):
+        if owners := [name for name, other in METHODS.items() if key in other.option_types()]:
+            raise InputError(f"{key} is not an option of {method_name(method)}, but of {', '.join(owners)}.")
+    converted = convert_all(given, kinds)
     create_method(method, **{key: converted[key] for key in of_method if key in converted})
     if converted.get("preset", "auto") not in ("auto", *PRESETS):
         raise unknown("preset", converted["preset"], PRESETS)

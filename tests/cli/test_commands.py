@@ -74,6 +74,7 @@ TRAIN = "train --model resnet8 --epochs 1"
         (f"{TRAIN} --data set.npz --eps 8/0", "such as 0.03 or 8/255"),
         (f"{TRAIN} --data set.npz --method lwa", "Unknown method 'lwa'. Did you mean law"),
         (f"{TRAIN} --data set.npz --set lamda=3", "Unknown option 'lamda'"),
+        (f"{TRAIN} --data set.npz --recipe speedrun --method law", "not an option of law, but of pgd"),
         (f"{TRAIN} --data set.npz --method pgi --norm l2", "its definition fixes it"),
         (f"{TRAIN} --data set.npz --method fgsm --set min_max=true", "need a regularizer"),
         (f"{TRAIN} --data set.npz --method free --set averaging=auto-ema", "auto-ema"),
