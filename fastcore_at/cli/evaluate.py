@@ -22,7 +22,9 @@ def command(
     data: Annotated[
         Text, Option(metavar="SOURCE", help="[default: the run's test set, else its hold-out]")
     ] = None,
-    samples: Annotated[int | None, Option(help="Score only the first so many.")] = None,
+    samples: Annotated[
+        int | None, Option(help="Score only so many: the first, or some of each class if sorted by class.")
+    ] = None,
     eps: Annotated[Text, Option(help="[default: that of training, else 8/255, or 0.5 in l2]")] = None,
     norm: Annotated[Text, Option(help="linf or l2.  [default: that of training]")] = None,
     step_size: Annotated[Text, Option(help="Of pgd-N and cw-N.  [default: eps/4]")] = None,

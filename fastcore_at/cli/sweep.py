@@ -30,7 +30,7 @@ def command(
     eval_eps: Annotated[Text, Option(help="The eps of all scores.  [default: that of training]")] = None,
     eval_norm: Annotated[Text, Option(help="The norm of all scores.  [default: that of training]")] = None,
     step_size: Annotated[Text, Option(help="Of pgd-N and cw-N.  [default: eps/4]")] = None,
-    samples: Annotated[int | None, Option(help="Score only the first so many images.")] = None,
+    samples: Annotated[int | None, Option(help="Score only so many images, as `eval` does.")] = None,
     device: Annotated[
         Text, Option(help="With commas, a worker for each.  [default: every visible GPU, else the CPU]")
     ] = None,

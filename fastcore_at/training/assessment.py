@@ -100,7 +100,7 @@ def _assess(
     # No rank may still be writing its progress when those files are removed.
     ranks.most(0)
     if save_examples is not None and ranks.leads:
-        results.save_examples(save_examples, result, report)
+        results.save_examples(save_examples, result, subject.places, report)
     if place and ranks.leads:
         place.finish(report)
     return report

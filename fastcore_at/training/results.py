@@ -9,6 +9,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+import torch
 from torch import Tensor
 
 from fastcore_at.errors import InputError
@@ -73,9 +75,10 @@ def check_examples_path(path: Path) -> None:
         raise InputError(f"{path} holds something else, which the examples would overwrite.")
 
 
-def save_examples(path: Path, result: Evaluation, report: Mapping[str, Any]) -> None:
+def save_examples(path: Path, result: Evaluation, places: np.ndarray, report: Mapping[str, Any]) -> None:
     tensors: dict[str, Tensor] = {}
     for attack, found in result.examples.items():
-        parts = {"images": found.images, "index": found.index, "labels": result.labels[found.index]}
+        index = torch.from_numpy(places)[found.index.cpu()]
+        parts = {"images": found.images, "index": index, "labels": result.labels[found.index]}
         tensors |= {f"{attack}.{name}": tensor for name, tensor in parts.items()}
     write_tensors(path, tensors, {"examples_of": report})

@@ -35,6 +35,8 @@ _READ_AT_ONCE = 256
 class Subject:
     model: nn.Module
     images: Data
+    places: np.ndarray
+    """Where each image is in its split."""
     card: Card | None
     run: Run | None
     """The run whose folder the checkpoint is in."""
@@ -85,7 +87,11 @@ def open_subject(
     for warning in warnings:
         logger.warning("%s", warning)
 
-    skipped, images = len(images.skipped), _read_by(loader, images.take(slice(samples)), where)
+    skipped, places = len(images.skipped), np.arange(len(images))
+    if samples is not None:
+        places = _fair_part(images.labels, samples)
+        images = images.take(places)
+    images = _read_by(loader, images, where)
     identity = {
         "model": loaded.name,
         "mean": list(loaded.normalization.mean),
@@ -104,7 +110,14 @@ def open_subject(
         "normalization": str(loaded.normalization),
         **{key: card and getattr(card, key) for key in ("weights", "epoch", "method")},
     }
-    return Subject(whole, images, card, run if config else None, facts | identity, identity, warnings)
+    return Subject(whole, images, places, card, run if config else None, facts | identity, identity, warnings)
+
+
+def _fair_part(labels: np.ndarray, count: int) -> np.ndarray:
+    """The first images, as other projects take them, unless those would leave out whole classes by design."""
+    class_by_class = np.count_nonzero(np.diff(labels)) < len(np.unique(labels))
+    order = stratified_order(labels, 0) if class_by_class else np.arange(len(labels))
+    return np.sort(order[:count])
 
 
 def _read_by(loader: str, data: Data, device: torch.device) -> Data:

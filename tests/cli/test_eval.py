@@ -52,6 +52,22 @@ def test_a_wrong_normalization_is_a_message_and_not_a_score(run):
     assert report["accuracy"]["clean"] < 80 and (report["mean"], report["std"]) == ([0.5], [0.2])
 
 
+@pytest.mark.parametrize("by_class", [False, True])
+def test_some_samples_are_the_first_unless_the_set_is_sorted_by_class(run, by_class):
+    order = np.argsort(HELD.labels) if by_class else np.arange(len(HELD))
+    labels = HELD.labels[order]
+    save_test_set("held.npz", HELD.images[order], labels)
+    count = 2 * HELD.num_classes
+    run(f"{THEIRS} --attacks pgd-5 --eps 0.9 --samples {count} --save-examples x.safetensors")
+    saved = safetensors.torch.load_file("x.safetensors")
+    index = saved["pgd-5.index"].numpy()
+    assert labels[index].tolist() == saved["pgd-5.labels"].tolist()
+    if by_class:
+        assert np.bincount(labels[index]).tolist() == [2] * HELD.num_classes
+    else:
+        assert index.tolist() == list(range(count))
+
+
 def test_a_run_keeps_each_evaluation_with_how_it_was_made(run):
     fat.train(data="set.npz", model="resnet8", epochs=1, eps=4 / 255, out="run")
     lines = [
