@@ -25,6 +25,11 @@ def read_config(path: Path) -> dict[str, Any]:
         hint = ' Put fractions in quotes: "8/255".' if re.search(r"=\s*[\d.]+\s*/", text) else ""
         raise InputError(f"{path} is not valid TOML: {error}.{hint}") from None
     check_version(path, values.get("format_version", FORMAT_VERSION), FORMAT_VERSION)
+    return with_underscores(values)
+
+
+def with_underscores(values: Mapping[str, Any]) -> dict[str, Any]:
+    """A key may be spelled as its option is."""
     return {key.replace("-", "_"): value for key, value in values.items()}
 
 

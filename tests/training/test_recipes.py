@@ -198,6 +198,11 @@ def test_a_config_that_names_no_norm_keeps_its_eps(tmp_path):
     assert read_request({"norm": "l2"}, tmp_path / "mine.toml").given["eps"] == 2
 
 
+def test_a_recipes_keys_may_have_hyphens_as_a_configs_may(tmp_path):
+    (tmp_path / "mine.toml").write_text("settings.batch_size = 8\n[[rows]]\nsettings.batch-size = 4")
+    assert read_recipe(tmp_path / "mine.toml").rows[0].settings == {"method": "law", "batch_size": 4}
+
+
 def test_train_takes_the_row_of_its_method_from_a_table():
     assert read_request({"recipe": "law-table9", "method": "ckpt"}, None).given["lr"] == 0.3
     with pytest.raises(InputError, match=r"10 such rows.*--method"):

@@ -10,7 +10,7 @@ from fastcore_at.errors import InputError
 from fastcore_at.evaluation import attack_names
 from fastcore_at.options import Count, NonNegative, Whole, convert, convert_all, unknown
 from fastcore_at.reporting.manifest import Published, Row
-from fastcore_at.training.config_file import read_config
+from fastcore_at.training.config_file import read_config, with_underscores
 
 _FOLDER = Path(__file__).parent
 
@@ -125,7 +125,8 @@ def _row(name: str, row: object, table: dict[str, Any], scoring: dict[str, Any])
     if not isinstance(row, dict):
         raise InputError("Write each row as a [[rows]] table.")
     _check(row, _ROW_KEYS)
-    settings = {"method": "law"} | table.get("settings", {}) | row.get("settings", {})
+    shared, own = (with_underscores(each.get("settings", {})) for each in (table, row))
+    settings = {"method": "law"} | shared | own
     if fixed := sorted(settings.keys() & {"seed", "device", "out", "recipe"}):
         raise InputError(f"{fixed[0]} does not belong in its settings.")
     guesses = [*table.get("guesses", ()), *row.get("guesses", ())]
