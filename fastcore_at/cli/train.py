@@ -31,8 +31,8 @@ def command(
     model: Annotated[
         Text,
         Option(
-            help="resnet18, resnet8, resnet50, preactresnet18, wrn-D-K, torchvision:NAME, timm:NAME or "
-            "MODULE:FACTORY.  [default: resnet18]"
+            help="resnet18, resnet8, resnet18-silu, resnet8-silu, resnet50, preactresnet18, wrn-D-K, "
+            "torchvision:NAME, timm:NAME or MODULE:FACTORY.  [default: resnet18]"
         ),
     ] = None,
     eps: Annotated[Text, Option(help="In the units of [0, 1] pixels, such as 8/255.")] = None,
