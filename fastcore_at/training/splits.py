@@ -61,14 +61,17 @@ def split(data: Data, fingerprint: str, sources: dict[str, Source], settings: Se
         if key != "extra_data" and others[key].fingerprint() == fingerprint:
             raise InputError(f"{key} holds the training images themselves, so its scores would flatter.")
 
-    extra = others.get("extra_data")
+    if (extra := others.pop("extra_data", None)) is not None:
+        trained_on = extra.fingerprint()
+        if leaked := [key for key, other in others.items() if other.fingerprint() == trained_on]:
+            raise InputError(f"extra_data holds the images that {leaked[0]} scores, which would flatter.")
     if settings.select_on == "test":
         if (test := others.get("test_data", others.get("data"))) is None:
             raise InputError("select_on=test needs a test set. Give one with --test-data.")
         return Splits(data, in_stratified_order(test, settings.seed), "test", extra=extra)
     if "val_data" in others:
         return Splits(data, in_stratified_order(others["val_data"], settings.seed), "validation", extra=extra)
-    if extra is not None and extra.fingerprint() == fingerprint:
+    if extra is not None and trained_on == fingerprint:
         raise InputError(
             "extra_data holds the training images themselves, so the hold-out would be trained on."
         )

@@ -156,7 +156,7 @@ def _given_data(
     if card is not None:
         # Before any fingerprint, since training took them of the sets as it had renumbered them.
         images = conform(images, source, tuple(card.shape), card.num_classes, tuple(card.class_names))
-        if images.fingerprint() == card.trained_on:
+        if images.fingerprint() in (card.trained_on, config.get("identity", {}).get("extra_data")):
             return images, source, "train"
     chooser = config.get("identity", {}).get("val_data")
     if chooser and in_stratified_order(images, config["seed"]).fingerprint() == chooser:

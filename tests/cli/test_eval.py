@@ -68,6 +68,18 @@ def test_some_samples_are_the_first_unless_the_set_is_sorted_by_class(run, by_cl
         assert index.tolist() == list(range(count))
 
 
+def test_extra_data_never_passes_for_a_test_set(run):
+    np.savez("extra.npz", x=HELD.images, y=HELD.labels)
+    train = (
+        "train --data set.npz --model resnet8 --epochs 1 --extra-data extra.npz --extra-share 0.5 --out run"
+    )
+    for option in ("--val-data", "--test-data"):
+        assert "would flatter" in run(f"{train} {option} held.npz")[0]
+    run(train)
+    report = json.loads(run("eval run --data held.npz --attacks clean --json")[1])
+    assert report["split"] == "train" and "flatter" in report["warnings"][0]
+
+
 def test_a_run_keeps_each_evaluation_with_how_it_was_made(run):
     fat.train(data="set.npz", model="resnet8", epochs=1, eps=4 / 255, out="run")
     lines = [
