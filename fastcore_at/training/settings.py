@@ -136,7 +136,9 @@ def resolve(
     method: type[Method], given: Mapping[str, Any], preset: str, shape: tuple[int, int, int]
 ) -> tuple[Settings, Method]:
     """Later layers win: defaults, the method's recipe, the preset, the method's own preset, the user."""
-    defaults = {**method.recipe, **PRESETS[preset], **method.presets.get(preset, {}), **method.implied(given)}
+    # A preset's eps is an Linf one, and a method may be in L2 from the start.
+    of_data = {key: value for key, value in PRESETS[preset].items() if key != "eps" or method.norm == "linf"}
+    defaults = {**method.recipe, **of_data, **method.presets.get(preset, {}), **method.implied(given)}
     # A method may inherit presets for options that it fixes.
     defaults = {key: value for key, value in defaults.items() if key not in method.fixed}
     usual = defaults.get("optimizer", Settings.optimizer)

@@ -162,3 +162,11 @@ def test_a_bad_config_names_its_cause(content, cause, tmp_path):
     (tmp_path / "c.toml").write_bytes(content)
     with pytest.raises(InputError, match=cause):
         read_config(tmp_path / "c.toml")
+
+
+def test_a_method_in_l2_does_not_take_a_presets_linf_eps():
+    class Round(METHODS["pgd"]):
+        norm = "l2"
+        eps = 1.5
+
+    assert resolve(Round, {}, "digits", (1, 8, 8))[1].eps == 1.5
