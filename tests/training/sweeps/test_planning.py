@@ -132,12 +132,15 @@ def test_a_mistake_in_any_cell_is_refused_before_anything_is_written(plan, optio
     "options, eps, norm",
     [
         ({"eps": "4/255"}, 4 / 255, "linf"),
+        ({"eps": 3, "norm": "l2"}, 3, "l2"),
         ({"vary": {"eps": "2/255,4/255"}}, 8 / 255, "linf"),
         ({"vary": {"eps": "2/255,4/255"}, "preset": "digits"}, 0.1, "linf"),
         ({"vary": {"eps": "2/255,4/255"}, "eval_eps": "3/255"}, 3 / 255, "linf"),
         ({"vary": {"norm": "linf,l2"}, "eval_norm": "l2"}, 0.5, "l2"),
         ({"recipe": "table.toml", "eps": "2/255"}, 4 / 255, "linf"),
         ({"recipe": "table.toml", "eval_norm": "l2"}, 0.5, "l2"),
+        ({"recipe": "table.toml", "norm": "l2"}, 0.5, "l2"),
+        ({"recipe": "table.toml", "norm": "l2", "eps": 0.25}, 0.25, "l2"),
     ],
 )
 def test_all_cells_are_scored_at_one_eps(plan, options, eps, norm):
@@ -175,6 +178,13 @@ def test_a_folder_grows_and_keeps_what_is_finished(plan, capsys):
     finish(manifest, tasks[:1])
     shutil.rmtree("out/fgsm-seed0")
     assert names(plan(methods="fgsm")[1]) == ["fgsm, seed 0"]
+
+
+def test_a_run_cannot_take_a_sweeps_folder(plan):
+    plan()
+    with pytest.raises(InputError, match="holds a sweep"):
+        fat.train(**QUICK)
+    assert plan()[1]
 
 
 def test_two_sweeps_cannot_share_a_folder(plan):
