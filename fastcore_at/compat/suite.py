@@ -104,7 +104,8 @@ def run_suite(
     model, x = unwrapped(model), x.detach()
     device, threat = device_of(model, x), Threat(eps, norm)
     seed = (time.time_ns() if seed is None else int(seed)) % 2**32
-    protocol = read_protocol({"eps": eps, "norm": norm, "precision": get_precision()}, x[0].numel())
+    precision = get_precision() if device.type == "cuda" else "fp32"
+    protocol = read_protocol({"eps": eps, "norm": norm, "precision": precision}, x[0].numel())
 
     def build(network: nn.Module, _: object = None) -> Evaluator:
         if statistics:

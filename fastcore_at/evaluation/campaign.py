@@ -87,9 +87,9 @@ class Campaign:
         record, busy = self.record, pool.busy
         lowest, unsound, over = lowest[busy], unsound[busy], pool.ages[busy] >= self._plan.attack.iterations
         runs, samples = np.divmod(pool.jobs[busy], len(self._alive))
-        asked, slack = lowest <= 0, None
+        asked, slack, closest = lowest <= 0, None, 0.0
         if isinstance(searcher.oracle, Surrogate):
-            slack = searcher.oracle.tolerance * self._spreads[samples]
+            slack, closest = searcher.oracle.tolerance * self._spreads[samples], searcher.oracle.closest
             # A near miss may be a success in full precision. Each sample's first run is checked anyway.
             asked |= over & (lowest < np.inf) & ((lowest < slack) | (runs == 0))
         if asked.any():
@@ -102,11 +102,12 @@ class Campaign:
             if slack is not None:
                 with np.errstate(invalid="ignore"):
                     unsound[asked] |= ~(np.abs(margin - lowest[asked]) <= slack[asked])
+                unsound[asked] |= over[asked] & (margin < closest * self._spreads[samples[asked]])
 
         if slack is None:
             record.blind[samples[unsound]] = True
         else:
-            # Overflow, underflow or a false margin: this search proves nothing, so it is redone.
+            # Overflow, underflow, a false margin or too near a miss: this proves nothing, so it is redone.
             doubted = samples[unsound & ~record.broken[samples]]
             record.doubted[doubted], record.done[:, doubted] = True, False
             over &= ~record.doubted[samples]

@@ -59,8 +59,7 @@ class Evaluator:
             if self.gradient_fault or judge.dtype != torch.float32:
                 precision = "fp32"
             elif precision == "auto":
-                fuses = fuse and oracles.has_wide_head(judge.model, judge.images(torch.arange(1)))
-                precision = "fp16" if fuses else "fp32"
+                precision = oracles.best_precision(judge) if fuse else "fp32"
         exact = min(protocol.batch_size or oracles.default_slots(judge, _EXACT_MEMORY * kept), most_slots)
         slots = min(protocol.batch_size or oracles.default_slots(judge, _NARROW_MEMORY * kept), most_slots)
         exact = min(exact, _MOST_EXACT_GPU_SLOTS) if judge.device.type == "cuda" else exact

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from fastcore_at.attacks.oracle import OfLogits, Oracle
 from fastcore_at.engine.fusion import Fuser
 from fastcore_at.engine.network import ModelNetwork
+from fastcore_at.engine.precision import choose_precision
 from fastcore_at.evaluation.folding import FoldedModel, fold
 from fastcore_at.evaluation.judge import Judge
 
@@ -24,6 +25,15 @@ class Surrogate(Oracle):
 
     tolerance: float
     """How far a margin may be off, as a share of the logits' spread."""
+    closest = 0.0
+    """A sample whose margin ends below this share is attacked again, on the plain model."""
+
+    def _allow_for(self, dtype: torch.dtype) -> None:
+        # Networks err by a rounding or two.
+        self.tolerance = 16 * torch.finfo(dtype).eps
+        self.faintest = 8 * torch.finfo(dtype).smallest_normal
+        # 99% of bf16 margins are within that of the plain model's, so it is what the search cannot resolve.
+        self.closest = torch.finfo(dtype).eps if dtype == torch.bfloat16 else 0.0
 
     def refresh(self) -> None:
         """Call after the model's weights have changed."""
@@ -33,8 +43,10 @@ class Folded(Surrogate):
     tolerance = 1e-3
 
     def __init__(self, model: FoldedModel) -> None:
-        super().__init__(model.module)
+        super().__init__(model)
         self._folded = model
+        if model.is_narrow:
+            self._allow_for(torch.bfloat16)
 
     def refresh(self) -> None:
         self._folded.refold()
@@ -49,9 +61,7 @@ class Narrow(Surrogate):
     def __init__(self, network: ModelNetwork, dtype: torch.dtype) -> None:
         super().__init__(lambda point: network.constant(point, mode="eval").logits)
         self._network = network
-        # Networks err by a rounding or two.
-        self.tolerance = 16 * torch.finfo(dtype).eps
-        self.faintest = 8 * torch.finfo(dtype).smallest_normal
+        self._allow_for(dtype)
 
     def stretch(self) -> AbstractContextManager[None]:
         return self._network.step()
@@ -104,10 +114,18 @@ def has_wide_head(model: nn.Module, images: Tensor) -> bool:
 
 def surrogate(judge: Judge, dtype: torch.dtype, fuse: bool) -> Surrogate | None:
     """What to search on in `dtype`, or None for the plain model."""
-    if dtype.itemsize < 4:
-        return Narrow(ModelNetwork(judge.model, dtype, fuse=fuse), dtype)
-    folded = fold(judge.model, judge.layout) if fuse and judge.device.type == "cpu" else None
-    return Folded(folded) if folded else None
+    folds = fuse and judge.device.type == "cpu" and dtype != torch.float16
+    if folds and (folded := fold(judge.model, judge.layout, narrow=dtype == torch.bfloat16)):
+        return Folded(folded)
+    return Narrow(ModelNetwork(judge.model, dtype, fuse=fuse), dtype) if dtype.itemsize < 4 else None
+
+
+def best_precision(judge: Judge) -> str:
+    """The fastest one for the search in which the logits stay fp32."""
+    if has_wide_head(judge.model, judge.images(torch.arange(1))):
+        return "fp16"
+    has_bf16 = judge.device.type == "cpu" and choose_precision("auto", judge.device) == "bf16"
+    return "bf16" if has_bf16 and fold(judge.model, judge.layout, narrow=True) else "fp32"
 
 
 def default_slots(judge: Judge, sample_bytes: int) -> int:

@@ -243,15 +243,48 @@ def test_the_fused_fp16_search_agrees_with_the_plain_one(device, count):
     assert_true_examples(model, x, y, fast)
 
 
-def test_the_cpu_searches_on_folded_weights_that_follow_the_models():
+@pytest.mark.parametrize("precision, error", [("fp32", 1e-4), ("bf16", 0.02)])
+def test_the_cpu_searches_on_folded_weights_that_follow_the_models(precision, error):
     x, y = self_labelled(model := fusable(), 8)
-    evaluator = Evaluator(Judge(model, x, y), read_protocol({"eps": 0.002}, 192))
+    evaluator = Evaluator(Judge(model, x, y), read_protocol({"eps": 0.002, "precision": precision}, 192))
     for _ in range(2):
-        model.bn1.running_var *= 1.1
-        evaluator.run(["pgd-1"], ledger := Ledger(), lambda _: None)
-        assert not any(record.doubted.any() for record in ledger.records.values())
+        model.bn1.running_var *= 4
+        evaluator.run(["pgd-1"], Ledger(), lambda _: None)
         ((fast, _),) = evaluator._searchers.values()
-        torch.testing.assert_close(fast.oracle.logits(x), model(x), rtol=1e-3, atol=1e-3)
+        logits = fast.oracle.logits(x)
+        assert isinstance(fast.oracle, oracles.Folded) and (logits != logits.bfloat16()).any()
+        assert (logits - model(x)).norm() < error * logits.norm()
+
+
+@pytest.mark.parametrize("fast_bf16, expected", [(True, "bf16"), (False, "fp32")])
+def test_the_cpu_searches_in_bf16_only_where_that_is_fast(fast_bf16, expected, monkeypatch):
+    monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: fast_bf16)
+    x, y = self_labelled(model := fusable(), 2)
+    assert fat.evaluate(model, x, y, "clean").protocol.precision == expected
+    ends_otherwise = nn.Sequential(model, nn.Tanh())
+    assert fat.evaluate(ends_otherwise, x, y, "clean").protocol.precision == "fp32"
+
+
+def test_a_bf16_search_that_stops_just_short_is_redone(monkeypatch):
+    """Its gradient is wrong in one pixel, so its witnesses are sound but not the worst."""
+    task = LinearTask(count=4000)
+    network = oracles.Narrow.__init__
+
+    def blind(model, x):
+        signs = torch.ones_like(x).flatten(1).index_fill(1, torch.tensor([0]), -1).view(x.shape)
+        return model(x.detach() + signs * (x - x.detach()))
+
+    def init(self, given, dtype):
+        network(self, type(given)(Wrapped(given._model, blind), torch.float32), dtype)
+
+    monkeypatch.setattr(oracles.Narrow, "__init__", init)
+    found = {
+        precision: run_ledger(task.model, task.x, task.y, "pgd-20", eps=task.eps, precision=precision)
+        for precision in ("fp16", "bf16")
+    }
+    assert found["bf16"][0].accuracy["pgd-20"] < found["fp16"][0].accuracy["pgd-20"]
+    (record,) = found["bf16"][1]
+    assert 0 < record.doubted.mean() < 0.05
 
 
 def test_a_model_with_no_fp32_head_is_searched_plain():
