@@ -20,7 +20,7 @@ from fastcore_at.training.progress import Display, Pace, clock, training_summary
 from fastcore_at.training.settings import Settings
 from fastcore_at.training.state import State
 from fastcore_at.training.usage import Usage
-from fastcore_at.training.validation import ROBUST, WATCHED, Validator, rank
+from fastcore_at.training.validation import ROBUST, WATCHED, Validator
 
 # An epoch's end is saved too, unless saving would take over this share of the time.
 _SAVING_SHARE = 0.03
@@ -61,7 +61,7 @@ class Loop:
         self._feeding, self._timetable, self._ranks = feeding, feeding.timetable, state.engine.ranks
         # The checkpoint is the record of its own score, so a crash between two writes cannot part them.
         self._best = self._ranks.lead(
-            lambda: rank(run.best.validation) if run.tensors_path("best").exists() else None
+            lambda: (run.best.epoch, run.best.validation) if run.tensors_path("best").exists() else None
         )
         self._poll = Poll(self._ranks)
         self._usage = Usage(self._engine.device, self._ranks.world)
@@ -190,9 +190,13 @@ class Loop:
             kind: self._validator.score(self._weights(kind), attacks[kind], None, self._between_batches)
             for kind in (["live", "average"] if int(self._engine.average_updates) else ["live"])
         }
-        kind = validation.better_of(scores, how["samples"], strictly=self._settings.select_on == "test")
-        if self._best is None or rank(scores[kind]) > self._best:
-            self._best = rank(scores[kind])
+        judging = how["samples"], self._settings.select_on == "test"
+        kind, epoch = validation.better_of(scores, *judging), len(self._state.log.rows) + 1
+        # After a crash, epochs that the best has already beaten may be run again.
+        if self._best is None or (
+            epoch > self._best[0] and validation.displaces(scores[kind], self._best[1], *judging)
+        ):
+            self._best = epoch, scores[kind]
             self._write("best", kind, self._weights(kind), {**how, **scores[kind]})
         return {**how, **scores}
 

@@ -75,13 +75,29 @@ def rank(scores: Mapping[str, float]) -> tuple[float, float]:
     return scores[ROBUST], scores["clean"]
 
 
+def _standard_error(percentage: float, samples: int) -> float:
+    return (percentage * max(100 - percentage, 0) / samples) ** 0.5
+
+
+def displaces(new: Mapping[str, float], kept: Mapping[str, float], samples: int, strictly: bool) -> bool:
+    """Whether a later epoch's weights become the best.
+
+    Unless `strictly`, a clear gap in clean accuracy decides between two that are as robust within the noise.
+    It must be clear, or a run that overfits would be followed down by small steps.
+    """
+    (robust, clean), (kept_robust, kept_clean) = rank(new), rank(kept)
+    is_close = abs(robust - kept_robust) <= _standard_error(kept_robust, samples)
+    is_clear = abs(clean - kept_clean) > 2 * _standard_error(kept_clean, samples)
+    return clean > kept_clean if is_close and is_clear and not strictly else rank(new) > rank(kept)
+
+
 def better_of(scores: Mapping[str, Mapping[str, float]], samples: int, strictly: bool) -> str:
     """Of one epoch's live and averaged weights, the more robust.
 
     Unless `strictly`, a lead within one standard error is not worth a larger loss of clean accuracy.
     """
     top = max(rank(each)[0] for each in scores.values())
-    error = 0 if strictly else (top * max(100 - top, 0) / samples) ** 0.5
+    error = 0 if strictly else _standard_error(top, samples)
     close = [kind for kind in scores if scores[kind][ROBUST] >= top - error]
     return max(close, key=lambda kind: sum(rank(scores[kind])))
 
