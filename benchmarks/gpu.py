@@ -39,20 +39,20 @@ def _benchmark(name: str, seconds: float, arguments: str) -> Stage:
     return Stage(name, seconds, f"-m benchmarks {arguments} --json {{json}}")
 
 
-_WORKERS = " -n 6" if importlib.util.find_spec("xdist") else ""
+_WORKERS = " -n auto --maxprocesses 10" if importlib.util.find_spec("xdist") else ""
 _RACE = "steps --methods law --variants ours,tuned"
 _FIRST_STEP = "steps --methods law --variants ours --rounds 1 --cache {scratch}"
 
 DEFAULT_STAGES = (
-    Stage("tests", 100, f"-m pytest -v --tb=short -m '(gpu or triton) and not exhaustive'{_WORKERS}"),
-    Stage("doctor", 25, "-m fastcore_at doctor"),
-    _benchmark("steps", 240, "steps --methods law,fgsm-rs,pgd"),
-    _benchmark("kernels", 75, "kernels --sizes cifar,large"),
+    Stage("tests", 190, f"-m pytest -v --tb=short -m '(gpu or triton) and not exhaustive'{_WORKERS}"),
+    Stage("doctor", 40, "-m fastcore_at doctor"),
+    _benchmark("steps", 140, "steps --methods law"),
+    _benchmark("kernels", 70, "kernels --sizes cifar,large"),
     _benchmark("profile", 25, "steps --methods law --variants ours --profile"),
 )
 EXTRA_STAGES = (
     _benchmark("kernel-sizes", 120, "kernels --sizes odd,medium"),
-    _benchmark("law-paper", 240, "steps --methods law-paper"),
+    _benchmark("more-steps", 420, "steps --methods fgsm-rs,pgd,law-paper"),
     _benchmark("methods", 3600, "steps --methods all --variants ours,bf16,tuned --rounds 7"),
     _benchmark("multi-step", 900, "steps --methods pgd,trades,mart,awp,las-at --variants ours,tuned"),
     _benchmark("evaluation", 600, "evaluation"),

@@ -7,6 +7,7 @@ import shutil
 import sys
 import threading
 import tracemalloc
+from importlib.util import find_spec
 from pathlib import Path
 
 import numpy as np
@@ -28,7 +29,12 @@ from fastcore_at.methods import create_method
 from tests.support.tiny import assert_same_state, quick, sgd, stripes, tiny_resnet
 
 CPU, PLAIN, CROPS = torch.device("cpu"), Augmentation(), Augmentation(resized_crop=0.08)
-FFCV, DALI = (pytest.param(name, marks=pytest.mark.extras) for name in ("ffcv", "dali"))
+FFCV, DALI = (
+    pytest.param(
+        name, marks=[pytest.mark.extras, pytest.mark.skipif(not find_spec(root), reason=f"needs {name}")]
+    )
+    for name, root in (("ffcv", "ffcv"), ("dali", "nvidia.dali"))
+)
 each_stream = pytest.mark.parametrize("loader", ["torch", FFCV, DALI])
 each_device = pytest.mark.parametrize(
     "place", [CPU, pytest.param(torch.device("cuda"), marks=pytest.mark.gpu)]
