@@ -11,6 +11,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from fastcore_at.kernels.launch import launch
 from fastcore_at.kernels.network.activation import apply_gate, gated
 from fastcore_at.kernels.network.normalize_backward import standardized
 from fastcore_at.kernels.network.tiles import (
@@ -25,6 +26,7 @@ from fastcore_at.kernels.network.tiles import (
     present,
     store_partial,
     store_tile,
+    summing,
     tile_count,
     tileable,
     wide_type,
@@ -120,8 +122,21 @@ def empty_sums(out: Tensor, finishing: Sequence[Any], *slots: int) -> Tensor:
     return out.new_empty((*shape, *slots), dtype=wide_type(dtype))
 
 
+@triton.jit(do_not_specialize=["slots"])
+def _add_slots_kernel(partials: tl.tensor, sums: tl.tensor, slots: tl.tensor, TILES: tl.constexpr) -> None:
+    total = tl.zeros((TILES,), tl.float32)
+    for start in range(0, slots, TILES):
+        slot = start + tl.arange(0, TILES)
+        total += tl.load(partials + tl.program_id(0) * slots + slot, slot < slots, other=0.0)
+    tl.store(sums + tl.program_id(0), tl.sum(total))
+
+
 def add_slots(partials: Tensor) -> Tensor:
-    return partials.sum(-1) if partials.numel() else partials.new_empty(0)
+    if not partials.numel():
+        return partials.new_empty(0)
+    sums, slots = partials.new_empty(partials.shape[:-1]), partials.shape[-1]
+    launch(_add_slots_kernel, (sums.numel(),), partials, sums, slots, **summing(slots))
+    return sums
 
 
 def _reference(

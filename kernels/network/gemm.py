@@ -181,6 +181,7 @@ def forward_kernel(
     octets: tl.tensor,
     ACTIVATION: tl.constexpr,
     DESCRIPTORS: tl.constexpr,
+    WHOLE: tl.constexpr,
     UNIT: tl.constexpr,
     PIXELS: tl.constexpr,
     CHANNELS: tl.constexpr,
@@ -188,6 +189,8 @@ def forward_kernel(
 ) -> None:
     tile, rows, valid, block = locate(pixels, octets, PIXELS, CHANNELS)
     depth, channels = depth_units * UNIT, octets * 8
+    if WHOLE:
+        valid = tl.full((PIXELS,), True, tl.int1)
     taps = (size, size, -(size // 2), -(size // 2), 1, 0, size, 1)
     if DESCRIPTORS:
         values = _product_by_descriptors(
@@ -237,6 +240,7 @@ def backward_kernel(
     octets: tl.tensor,
     DEPTH_LAST: tl.constexpr,
     DESCRIPTORS: tl.constexpr,
+    WHOLE: tl.constexpr,
     UNIT: tl.constexpr,
     PIXELS: tl.constexpr,
     CHANNELS: tl.constexpr,
@@ -261,6 +265,8 @@ def backward_kernel(
         image, down, across = rows // width // height, rows // width % height, rows % width
     input_down, input_across = down * stride + phase_down, across * stride + phase_across
     valid &= (input_down < input_height) & (input_across < input_width)
+    if WHOLE:
+        valid = tl.full((PIXELS,), True, tl.int1)
     if DESCRIPTORS:
         values = _product_by_descriptors(
             gradient, weight, first_pixel, height, 1,

@@ -16,6 +16,7 @@ from fastcore_at.kernels.network.tiles import (
     load_tile,
     locate,
     store_partial,
+    summing,
     tileable,
 )
 from fastcore_at.kernels.operator import Operator
@@ -147,7 +148,8 @@ def combine_moments(x: Tensor, moments: Tensor, tile_pixels: int, gamma: Tensor,
     groups = len(moments)
     table = empty_table(groups, gamma)
     sizes = (groups, group_pixels(x, groups), tile_pixels)
-    launch(_combine_moments_kernel, (len(gamma),), moments, table, gamma, *norm, *sizes, TILES=1024)
+    shape = summing(moments.shape[-1])
+    launch(_combine_moments_kernel, (len(gamma),), moments, table, gamma, *norm, *sizes, **shape)
     return table
 
 

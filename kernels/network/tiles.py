@@ -65,6 +65,11 @@ def present(tensor: Tensor) -> Tensor | None:
     return tensor if tensor.numel() else None
 
 
+def summing(tiles: int) -> dict[str, int]:
+    """How a program adds up one channel's partial sums. One warp needs no barrier."""
+    return {"TILES": 256, "num_warps": 1} if tiles <= 256 else {"TILES": 1024, "num_warps": 4}
+
+
 def launch_over(kernel: Any, x: Tensor, groups: int, *args: Any, **options: Any) -> None:
     """Launch a program for each tile of `x`. The kernel takes `pixels` and `octets` after `args`."""
     channels = x.shape[-1]

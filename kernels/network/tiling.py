@@ -137,6 +137,8 @@ class Product:
         programs = triton.cdiv(self.pixels, tiling.pixels) * triton.cdiv(self.channels, tiling.channels)
         unit = 16 // self.source.itemsize
         sizes = (self.pixels, *self.grid, *self.input_size, self.weight.shape[1], self.stride)
+        # With no tile hanging over, the epilogue's masks fold away.
+        whole = self.pixels % tiling.pixels == 0 and all(size % self.stride == 0 for size in self.input_size)
         launch(
             kernel,
             (programs, self.groups, self.phases),
@@ -145,6 +147,7 @@ class Product:
             *sizes,
             self.source.shape[-1] // unit,
             self.channels // OCTET,
+            WHOLE=whole,
             UNIT=unit,
             **tiling.options(),
             **options,

@@ -36,7 +36,7 @@ def test_resnet18_builds_without_spills(architecture):
     kernels = check_step(architecture, LAW) | check_step(architecture, PGD_EVAL)
     with preferring("cudnn"):
         kernels |= check_step(architecture, LAW) | check_step(architecture, PGD_EVAL)
-    assert len(kernels) == 11
+    assert len(kernels) == 12
 
 
 def test_pointer_and_fp8_convolutions_use_wgmma():
