@@ -29,12 +29,14 @@ from fastcore_at.methods import create_method
 from tests.support.tiny import assert_same_state, quick, sgd, stripes, tiny_resnet
 
 CPU, PLAIN, CROPS = torch.device("cpu"), Augmentation(), Augmentation(resized_crop=0.08)
-FFCV, DALI = (
-    pytest.param(
-        name, marks=[pytest.mark.extras, pytest.mark.skipif(not find_spec(root), reason=f"needs {name}")]
-    )
-    for name, root in (("ffcv", "ffcv"), ("dali", "nvidia.dali"))
-)
+
+
+def extra(name, *modules):
+    absent = pytest.mark.skipif(not all(map(find_spec, modules)), reason=f"needs {name}")
+    return pytest.param(name, marks=[pytest.mark.extras, absent])
+
+
+FFCV, DALI = extra("ffcv", "ffcv"), extra("dali", "nvidia", "nvidia.dali")
 each_stream = pytest.mark.parametrize("loader", ["torch", FFCV, DALI])
 each_device = pytest.mark.parametrize(
     "place", [CPU, pytest.param(torch.device("cuda"), marks=pytest.mark.gpu)]
