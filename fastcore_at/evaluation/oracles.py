@@ -13,6 +13,7 @@ from fastcore_at.engine.network import ModelNetwork
 from fastcore_at.engine.precision import choose_precision
 from fastcore_at.evaluation.folding import FoldedModel, fold
 from fastcore_at.evaluation.judge import Judge
+from fastcore_at.evaluation.protocol import Precision
 
 _CIFAR_VALUES = 3 * 32 * 32
 # At that size: what a CPU takes without faulting in fresh pages at each pass, and what fills a GPU.
@@ -120,7 +121,7 @@ def surrogate(judge: Judge, dtype: torch.dtype, fuse: bool) -> Surrogate | None:
     return Narrow(ModelNetwork(judge.model, dtype, fuse=fuse), dtype) if dtype.itemsize < 4 else None
 
 
-def best_precision(judge: Judge) -> str:
+def best_precision(judge: Judge) -> Precision:
     """The fastest one for the search in which the logits stay fp32."""
     if has_wide_head(judge.model, judge.images(torch.arange(1))):
         return "fp16"
