@@ -4,6 +4,7 @@ import contextlib
 import functools
 import gc
 import traceback
+import warnings
 import weakref
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -55,7 +56,9 @@ class CudaGraphs:
     def forbidding_syncs(self) -> Iterator[None]:
         """A sync inside a real capture can leave CUDA's generator unusable, so look for one first."""
         before = torch.cuda.get_sync_debug_mode()
-        torch.cuda.set_sync_debug_mode("error")
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "Synchronization debug mode is a prototype")
+            torch.cuda.set_sync_debug_mode("error")
         try:
             yield
         finally:

@@ -190,15 +190,23 @@ class Loop:
             kind: self._validator.score(self._weights(kind), attacks[kind], None, self._between_batches)
             for kind in (["live", "average"] if int(self._engine.average_updates) else ["live"])
         }
-        judging = how["samples"], self._settings.select_on == "test"
-        kind, epoch = validation.better_of(scores, *judging), len(self._state.log.rows) + 1
+        samples, strictly, epoch = (
+            how["samples"],
+            self._settings.select_on == "test",
+            len(self._state.log.rows) + 1,
+        )
+        # Only an average that still lags pays in clean accuracy for its lead.
+        kind = validation.better_of(scores, samples, strictly or self._average_is_warm())
         # After a crash, epochs that the best has already beaten may be run again.
         if self._best is None or (
-            epoch > self._best[0] and validation.displaces(scores[kind], self._best[1], *judging)
+            epoch > self._best[0] and validation.displaces(scores[kind], self._best[1], samples, strictly)
         ):
             self._best = epoch, scores[kind]
             self._write("best", kind, self._weights(kind), {**how, **scores[kind]})
         return {**how, **scores}
+
+    def _average_is_warm(self) -> bool:
+        return is_warm(self._engine.method, int(self._engine.average_updates))
 
     def _weights(self, kind: str) -> Mapping[str, Tensor]:
         if kind == "live":
@@ -228,7 +236,7 @@ class Loop:
     def _save(self) -> None:
         self._check_finite()
         started, rows = time.perf_counter(), self._state.log.rows
-        kind = "average" if is_warm(self._engine.method, int(self._engine.average_updates)) else "live"
+        kind = "average" if self._average_is_warm() else "live"
         latest = rows[-1].get("validation", {}) if rows and rows[-1]["step"] == self._engine.steps else {}
         how = {key: value for key, value in latest.items() if key not in ("live", "average")}
         self._write("last", kind, self._weights(kind), {**how, **latest.get(kind, {})})

@@ -73,3 +73,11 @@ def test_start_up_is_not_counted_as_training(train, graphs, monkeypatch):
     monkeypatch.setattr(time, "perf_counter", lambda real=time.perf_counter: real() + clock[0])
     (row,) = train(model="tests.support.tiny:tiny_resnet", epochs=1).history
     assert 0 < row["seconds"] < 1000 < row["start_up_seconds"]
+
+
+@pytest.mark.parametrize("decay, kept", [(0.1, "average"), (0.999, "live")], ids=["warm", "lagging"])
+def test_a_warm_average_is_not_passed_over_for_a_point_of_clean_accuracy(decay, kept, train, monkeypatch):
+    scores = iter([{"clean": 84.3, "fgsm": 60.4, "pgd-10": 57.3}, {"clean": 83.3, "pgd-10": 58.1}])
+    monkeypatch.setattr("fastcore_at.training.validation.Validator.score", lambda *_: next(scores))
+    run = train(model="tests.support.tiny:tiny_resnet", epochs=1, averaging="ema", ema_decay=decay)
+    assert run.best.weights == kept
