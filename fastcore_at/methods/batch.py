@@ -47,6 +47,11 @@ class Clock(Generic[Time]):
         """The epoch, were the run stretched to `length` epochs. Schedules in a source's epochs use this."""
         return self.epoch.double() * length / known(self.epochs, "epochs")
 
+    def progress(self: "Clock[Tensor]") -> Tensor:
+        """The share of the run's batches that are done."""
+        total = known(self.batches_per_epoch, "batches_per_epoch") * known(self.epochs, "epochs")
+        return self.batches.double() / total
+
     def has_passed(self: "Clock[Tensor]", share: float) -> Tensor:
         """Whether this share of the run, rounded to whole epochs, is over."""
         return self.epoch >= round(share * known(self.epochs, "epochs"))

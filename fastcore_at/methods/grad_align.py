@@ -2,10 +2,11 @@
 
 import torch
 
-from fastcore_at.methods.attacked import Attack, Attacked
+from fastcore_at.methods.attacked import Attack
 from fastcore_at.methods.base import Outcome
 from fastcore_at.methods.batch import Batch
 from fastcore_at.methods.network import Network
+from fastcore_at.methods.ramped import Ramped
 from fastcore_at.methods.sources import CYCLIC_30
 from fastcore_at.options import NonNegative
 
@@ -13,16 +14,15 @@ from fastcore_at.options import NonNegative
 _SHORTEST = 1e-15
 
 
-class GradAlign(Attacked):
+class GradAlign(Ramped):
     summary = "FGSM plus the misalignment of two input gradients; needs a double backward"
     paper = "Andriushchenko and Flammarion, Understanding and Improving Fast Adversarial Training, 2020"
     guesses = (
         "alignment_weight is for eps 8/255. The authors use 0.632 at 12/255, and 2 at 16/255. "
-        "A gradient shorter than 1e-15 counts as zero, and its sample is left out. "
-        "On SVHN the authors also ramp the step up over five epochs, which is not done here."
+        "A gradient shorter than 1e-15 counts as zero, and its sample is left out."
     )
     recipe = {**CYCLIC_30, "lr": 0.3, "peak_at": 0.4, "cycle_momentum": False}
-    presets = {"svhn": {"alignment_weight": 2.5, "epochs": 15, "lr": 0.05}}
+    presets = {"svhn": {"alignment_weight": 2.5, "epochs": 15, "lr": 0.05, "ramp_until": 5 / 15}}
 
     alignment_weight: NonNegative = 0.2
     box_noise: bool = False

@@ -10,6 +10,7 @@ from fastcore_at.kernels.layout import per_sample
 from fastcore_at.methods.attacked import Attack, Attacked
 from fastcore_at.methods.batch import Batch, Clock, known
 from fastcore_at.methods.network import Network
+from fastcore_at.methods.ramped import Ramped
 from fastcore_at.methods.sources import (
     CYCLIC_30,
     IMAGENET_90,
@@ -76,12 +77,11 @@ class FgsmRs(Attacked):
     step_scale = 1.25
 
 
-class NFgsm(Attacked):
+class NFgsm(Ramped):
     summary = "Noise of 2 eps and a step of eps, with no projection"
     paper = "de Jorge et al., Make Some Noise: Reliable and Efficient Single-Step Adversarial Training, 2022"
-    guesses = "On SVHN the authors also ramp eps up over five epochs, which is not done here."
     recipe = CYCLIC_30
-    presets = {**STANDARDIZED, "svhn": {"lr": 0.05, "peak_at": 0.4}}
+    presets = {**STANDARDIZED, "svhn": {"lr": 0.05, "peak_at": 0.4, "ramp_until": 5 / 30}}
 
     init = "uniform"
     init_scale = 2.0

@@ -32,6 +32,7 @@ COMBINED = {
     "mixup+ema": ("fgsm-br", {"mix": "mixup", "averaging": "ema", "norm": "l2"}),
     "cutmix+min-max": ("law", {"mix": "cutmix", "min_max": True}),
     "elle-a": ("elle", {"adaptive": True}),
+    "ramped": ("n-fgsm", {"ramp_until": 0.5}),
     "pgi-bp": ("pgi", {"prior": "bp"}),
     "las-centered-cw": ("las-at", {"estimator": "centered", "ahead_attack": "cw-1", "norm": "l2"}),
     "perturbed+ema": ("rs-cs", {"weight_perturbation": 0.01}),

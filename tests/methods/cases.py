@@ -105,6 +105,10 @@ CASES = {
     "pgi-ep": Case("pgi", stored.Ep, {"prior": "ep", "reset_every": 2}, {"period": 2}, both("reset"), 3),
     "pgi-bp": Case("pgi", stored.Bp, {"prior": "bp", "reset_every": 2}, {"period": 2}, both("reset"), 3),
     "sdi": Case("sdi", learned.Sdi, {"generator_every": 2}, {"period": 2}, both("generator step"), 2),
+    "n-fgsm-ramped": Case("n-fgsm", starts.NFgsm, {"ramp_until": 0.5}, {"ramp_share": 0.5}, both("rising")),
+    "grad-align-ramped": Case(
+        "grad-align", penalties.GradAlign, {"ramp_until": 0.5}, {"ramp_share": 0.5}, both("rising")
+    ),
     "grad-align": Case("grad-align", penalties.GradAlign),
     "grad-align-random-start": Case(
         "grad-align", penalties.GradAlign, {"init": "uniform", "step_scale": 1.25}, {"random_start": True}

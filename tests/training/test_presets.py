@@ -15,6 +15,12 @@ def test_no_method_mirrors_digits_or_signs(preset):
     assert not [name for name, method in METHODS.items() if resolve(method, {}, preset, (3, 32, 32))[0].flip]
 
 
+@pytest.mark.parametrize("name", ["n-fgsm", "grad-align"])
+def test_svhns_attack_rises_over_five_epochs(name):
+    settings, method = resolve(METHODS[name], {}, "svhn", (3, 32, 32))
+    assert method.ramp_until * settings.epochs == pytest.approx(5)
+
+
 def test_fgsm_rs_has_its_papers_imagenet_phases_and_rates():
     settings, method = resolve(METHODS["fgsm-rs"], {}, "imagenet", (3, 288, 288))
     assert [round(share * settings.image_size) for share in settings.phase_sizes] == [128, 224]

@@ -110,6 +110,11 @@ class Definition:
             self.average.update(self.model)
         return loss
 
+    def ramp(self, share):
+        """From 0 to 1 over this share of the run."""
+        length = share * self.epochs * self.batches_per_epoch
+        return self.batches / length if share and self.branch("rising", self.batches < length) else 1
+
     def branch(self, name, taken):
         self.reached.add(name if taken else f"no {name}")
         return taken

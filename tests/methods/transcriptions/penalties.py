@@ -19,12 +19,13 @@ from tests.methods.transcriptions.law import guided, nuclear
 
 
 class GradAlign(Definition):
-    weight, random_start, boxed = 0.2, False, False
+    weight, random_start, boxed, ramp_share = 0.2, False, False, 0
 
     def loss(self, x, y):
         eta = leaf(box(EPS * self.noise.uniform(x.shape), x) if self.random_start else torch.zeros_like(x))
         g1 = gradient(F.cross_entropy(self.model(x + eta), y), eta)
-        delta = box(project(eta.detach() + (1.25 if self.random_start else 1) * EPS * g1.sign()), x)
+        alpha = (1.25 if self.random_start else 1) * EPS * self.ramp(self.ramp_share)
+        delta = box(project(eta.detach() + alpha * g1.sign()), x)
         noise = EPS * self.noise.uniform(x.shape)
         noisy = leaf(x + (box(noise, x) if self.boxed else noise))
         (g2,) = torch.autograd.grad(F.cross_entropy(self.model(noisy), y), noisy, create_graph=True)

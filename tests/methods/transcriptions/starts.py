@@ -53,10 +53,13 @@ class FgsmBr(Fgsm):
 
 
 class NFgsm(Definition):
+    ramp_share = 0
+
     def loss(self, x, y):
-        eta = leaf(box(2 * EPS * self.noise.uniform(x.shape), x))
+        eps = EPS * self.ramp(self.ramp_share)
+        eta = leaf(box(2 * eps * self.noise.uniform(x.shape), x))
         g = gradient(F.cross_entropy(self.model(x + eta), y), eta)
-        return F.cross_entropy(self.model(x + box(eta + EPS * g.sign(), x).detach()), y)
+        return F.cross_entropy(self.model(x + box(eta + eps * g.sign(), x).detach()), y)
 
 
 class Pgd(Definition):
