@@ -21,10 +21,11 @@ from fastcore_at.evaluation.campaign import Campaign, Report
 from fastcore_at.evaluation.judge import SMALLEST_BATCH, Judge
 from fastcore_at.evaluation.ledger import Ledger, Record
 from fastcore_at.evaluation.masking import attack_warnings
+from fastcore_at.evaluation.names import REFERENCE
 from fastcore_at.evaluation.pool import Searcher
 from fastcore_at.evaluation.protocol import Protocol
 from fastcore_at.evaluation.results import Evaluation, Examples, Progress, Stage
-from fastcore_at.evaluation.suites import REFERENCE, Plan, plans_for, target_count, title_of
+from fastcore_at.evaluation.suites import Plan, plans_for, target_count, title_of
 
 OnProgress = Callable[[Progress], None]
 

@@ -18,9 +18,9 @@ from fastcore_at.evaluation.evaluator import Evaluator, OnProgress
 from fastcore_at.evaluation.judge import Images, Judge, device_of
 from fastcore_at.evaluation.ledger import Ledger, StoredLedger
 from fastcore_at.evaluation.masking import model_warnings
+from fastcore_at.evaluation.names import REFERENCE, attack_names
 from fastcore_at.evaluation.protocol import read_protocol
 from fastcore_at.evaluation.results import Evaluation
-from fastcore_at.evaluation.suites import REFERENCE, attack_names
 
 logger = logging.getLogger("fastcore_at")
 

@@ -1,7 +1,5 @@
 """The attacks that evaluation offers, by name."""
 
-import re
-from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,14 +9,9 @@ from fastcore_at.attacks.fab import FAB
 from fastcore_at.attacks.pgd import PGD
 from fastcore_at.attacks.search import Attack
 from fastcore_at.attacks.square import Square
-from fastcore_at.errors import InputError
+from fastcore_at.evaluation.names import REFERENCE, SUITES
 from fastcore_at.evaluation.protocol import Protocol
 
-REFERENCE = "aa-reference"
-_STANDARD = ("apgd-ce", "apgd-t", "fab-t", "square")
-_SUITES = {"aa": _STANDARD, "aa-quick": _STANDARD[:2]}
-_PAPER = ("clean", "pgd-10", "pgd-20", "pgd-50", "cw-20", "aa")
-_FIXED_NAMES = ("clean", "fgsm", *_STANDARD, *_SUITES, REFERENCE)
 _MOST_TARGETS = 9
 
 
@@ -42,23 +35,10 @@ class Plan:
         return f"{self.name} {self.attack.steps} {self.restarts} {self.targets} {step_size}"
 
 
-def attack_names(attacks: str | Iterable[str]) -> list[str]:
-    """The valid names in a list, or in text with commas, once each, with "paper" spelt out."""
-    given = [
-        str(name).strip().lower() for name in (attacks.split(",") if isinstance(attacks, str) else attacks)
-    ]
-    names = [part for name in given if name for part in (_PAPER if name == "paper" else [name])]
-    for name in names or [""]:
-        if name not in _FIXED_NAMES and not re.fullmatch(r"(pgd|cw)-[1-9][0-9]*", name):
-            known = ", ".join((*_FIXED_NAMES, "paper"))
-            raise InputError(f"Unknown attack {name!r}. Use {known}, or pgd-N or cw-N, such as pgd-10.")
-    return list(dict.fromkeys(names))
-
-
 def plans_for(name: str, protocol: Protocol, classes: int) -> list[Plan]:
     """The stages of one of our own attacks. Each sees the survivors of the one before."""
-    if name in _SUITES:
-        return [_plan(stage, protocol, classes, restarts=1) for stage in _SUITES[name]]
+    if name in SUITES:
+        return [_plan(stage, protocol, classes, restarts=1) for stage in SUITES[name]]
     return [] if name == "clean" else [_plan(name, protocol, classes, protocol.restarts)]
 
 

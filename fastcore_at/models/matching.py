@@ -6,7 +6,8 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor, nn
 
-from fastcore_at.models.zoo import BUILT_IN, build_model
+from fastcore_at.models.names import BUILT_IN
+from fastcore_at.models.zoo import build_model
 
 State = Mapping[str, Tensor]
 

@@ -13,8 +13,8 @@ from fastcore_at.errors import InputError
 from fastcore_at.loaders import stratified_order
 from fastcore_at.models.matching import build_for, fitting_models
 from fastcore_at.models.modules import logits_of
+from fastcore_at.models.names import BUILT_IN
 from fastcore_at.models.normalization import NORMALIZATIONS, Normalization
-from fastcore_at.models.zoo import BUILT_IN
 
 SAMPLES = 256
 _BATCH = 32

@@ -1,17 +1,17 @@
 """Builds a model from its name."""
 
-import re
 from collections.abc import Callable
 from functools import partial
 
 from torch import nn
 
 from fastcore_at.errors import InputError
+from fastcore_at.models.names import check_model_name, is_factory, wide_sizes
 from fastcore_at.models.preact import PreActResNet18, RawShortcutBlock, WideResNet
 from fastcore_at.models.resnet import resnet8, resnet18, resnet50
 from fastcore_at.plugins import import_named
 
-BUILT_IN: dict[str, Callable[[int, int], nn.Module]] = {
+_BUILDERS: dict[str, Callable[[int, int], nn.Module]] = {
     "resnet8": resnet8,
     "resnet18": resnet18,
     "resnet50": resnet50,
@@ -24,30 +24,17 @@ BUILT_IN: dict[str, Callable[[int, int], nn.Module]] = {
 }
 
 
-def is_factory(name: str) -> bool:
-    """Whether building `name` runs the user's own code."""
-    return ":" in name and name.partition(":")[0] not in ("torchvision", "timm")
-
-
 def build_model(name: str, num_classes: int, channels: int = 3) -> nn.Module:
     """A freshly initialised model."""
-    if name in BUILT_IN:
-        return BUILT_IN[name](num_classes, channels)
-    if wide := re.fullmatch(r"wrn-(\d+)-([1-9]\d*)", name):
-        depth, width = map(int, wide.groups())
-        if depth < 10 or depth % 6 != 4:
-            # Some code bases leave two layers out of the count.
-            hint = f" A published {name} is wrn-{depth + 2}-{width}." if depth > 2 and depth % 6 == 2 else ""
-            raise InputError(f"A wide ResNet's depth is 6n + 4 (10, 16, 22, 28, 34, ...), not {depth}.{hint}")
-        return WideResNet(depth, width, num_classes, channels)
-    if name.startswith("torchvision:"):
-        return _from_torchvision(name.partition(":")[2], num_classes, channels)
-    if name.startswith("timm:"):
-        return _from_timm(name.partition(":")[2], num_classes, channels)
+    check_model_name(name)
+    if name in _BUILDERS:
+        return _BUILDERS[name](num_classes, channels)
+    if sizes := wide_sizes(name):
+        return WideResNet(*sizes, num_classes, channels)
     if is_factory(name):
         return _from_factory(name, num_classes)
-    choices = ", ".join([*BUILT_IN, "wrn-D-K", "torchvision:NAME", "timm:NAME"])
-    raise InputError(f"Unknown model {name!r}. Use {choices} or MODULE:FACTORY.")
+    library, _, own_name = name.partition(":")
+    return (_from_timm if library == "timm" else _from_torchvision)(own_name, num_classes, channels)
 
 
 def _from_torchvision(name: str, num_classes: int, channels: int) -> nn.Module:

@@ -1,8 +1,11 @@
+import subprocess
+import sys
+
 import pytest
 import torch
 
 from fastcore_at import InputError
-from fastcore_at.models import build_model
+from fastcore_at.models import build_model, names, zoo
 
 PUBLISHED_SIZES = {
     "resnet18": 11_173_962,
@@ -56,6 +59,10 @@ def test_outside_models_return_logits(name):
     [
         ("resnet19", "Unknown model"),
         ("wrn-32-10", "6n.*is wrn-34-10"),
+        ("wrn-100000-100000", "too large"),
+        ("wrn-1006-1", "too large"),
+        ("wrn-10-1000", "too large"),
+        pytest.param(f"wrn-10-{'9' * 5000}", "too large", id="5,000 digits"),
         ("torchvision:nope", "no classifier"),
         ("timm:nope", "no model"),
         ("nowhere:make", "Cannot import"),
@@ -74,3 +81,10 @@ def test_a_silu_form_has_the_same_keys_and_no_relu(name):
     assert smooth.state_dict().keys() == build_model(name, 10).state_dict().keys()
     called = {getattr(node.target, "__name__", "") for node in torch.fx.symbolic_trace(smooth).graph.nodes}
     assert "silu" in called and "relu_" not in called
+
+
+def test_names_are_checked_without_pytorch():
+    assert tuple(zoo._BUILDERS) == names.BUILT_IN
+    modules = "fastcore_at.models.names, fastcore_at.evaluation.names"
+    code = f"import sys, {modules}; sys.exit('torch' in sys.modules)"
+    subprocess.run([sys.executable, "-c", code], check=True)
