@@ -10,5 +10,5 @@ outside = [f"fastcore_at.{name}" for name in find_packages(include=[f"{folder}*"
 setup(
     packages=sorted({*find_packages(include=["fastcore_at*"]), *outside}),
     package_dir={f"fastcore_at.{folder}": folder for folder in OUTSIDE},
-    package_data={"fastcore_at": ["py.typed", "reporting/*.jinja", "training/recipes/*.toml"]},
+    package_data={"fastcore_at": ["py.typed", "cli/*.json", "reporting/*.jinja", "training/recipes/*.toml"]},
 )

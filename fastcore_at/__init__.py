@@ -1,7 +1,8 @@
 """Adversarial training on fused Triton kernels, one CUDA graph a step."""
 
-import importlib
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
+
+from fastcore_at.lazy import imported_on_use
 
 if TYPE_CHECKING:
     from fastcore_at.engine.fusion import accelerate
@@ -26,22 +27,15 @@ __all__ = [
     "sweep",
     "train",
 ]
-
-_HOMES = {
-    "InputError": "errors",
-    "accelerate": "engine.fusion",
-    "evaluate": "evaluation",
-    "load": "models.loading",
-    "make_loss": "engine.loss",
-    "make_step": "engine.step",
-    "report": "training.report",
-    "sweep": "training.sweeps",
-    "train": "training",
-}
-
-
-def __getattr__(name: str) -> Any:
-    """Import on first use, so that the command line starts without PyTorch."""
-    if name not in _HOMES:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
+__getattr__ = imported_on_use(
+    __name__,
+    InputError="errors",
+    accelerate="engine.fusion",
+    evaluate="evaluation",
+    load="models.loading",
+    make_loss="engine.loss",
+    make_step="engine.step",
+    report="training.report",
+    sweep="training.sweeps",
+    train="training",
+)

@@ -5,8 +5,9 @@ import difflib
 import math
 import numbers
 import os
+import re
 import types
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Container, Iterable, Mapping
 from typing import Annotated, Any, Literal, NamedTuple, Union, get_args, get_origin, get_type_hints
 
 from fastcore_at.errors import InputError
@@ -23,6 +24,8 @@ Share = Annotated[float, Rule(lambda value: 0 <= value < 1, "at least 0 and belo
 Count = Annotated[int, Rule(lambda value: value >= 1, "at least 1")]
 Whole = Annotated[int, Rule(lambda value: 0 <= value < 2**63, "at least 0 and below 2**63")]
 
+# A comma that is not inside brackets, so that a value may be a list.
+_BETWEEN_VALUES = re.compile(r",(?![^\[(]*[\])])")
 _BOOLEANS = {
     "true": True,
     "yes": True,
@@ -42,9 +45,31 @@ def option_types(cls: type) -> dict[str, Any]:
 
 def unknown(kind: str, name: str, known: Iterable[str]) -> InputError:
     known = sorted(known)
-    close = difflib.get_close_matches(name, known, n=1)
-    hint = f"Did you mean {close[0]}?" if close else f"Choose from: {', '.join(known)}."
-    return InputError(f"Unknown {kind} {name!r}. {hint}")
+    hint = _suggestion(name, known) or f" Choose from: {', '.join(known)}."
+    return InputError(f"Unknown {kind} {name!r}.{hint}")
+
+
+def _suggestion(name: str, known: Iterable[str]) -> str:
+    return "".join(f" Did you mean {close}?" for close in difflib.get_close_matches(name, known, n=1))
+
+
+def check_owners(
+    keys: Iterable[str], method: str, fixed: Container[str], options: Mapping[str, Container[str]]
+) -> None:
+    """For `keys` that `method` lacks: say so, if it fixes one or if one is among other methods' `options`."""
+    for key in sorted(keys):
+        if key in fixed:
+            raise InputError(f"{key} is not an option of this method: its definition fixes it.")
+        if owners := [name for name in options if key in options[name]]:
+            raise InputError(f"{key} is not an option of {method}, but of {', '.join(owners)}.")
+
+
+def check_eps(eps: float, diameter: float = 1) -> None:
+    """Refuse an eps that reaches right across the space of images."""
+    if eps >= diameter:
+        raise InputError(
+            f"eps {eps:g} would allow any image, since pixels lie in [0, 1]. Did you mean {eps:g}/255?"
+        )
 
 
 def convert_all(values: Mapping[str, Any], kinds: Mapping[str, Any]) -> dict[str, Any]:
@@ -65,7 +90,8 @@ def convert(key: str, value: Any, kind: Any) -> Any:
         return converted
     if origin is Literal:
         if (choice := str(value).strip().lower()) not in arguments:
-            raise InputError(f"{key} must be one of {', '.join(arguments)}, not {value!r}.")
+            hint = _suggestion(choice, arguments)
+            raise InputError(f"{key} must be one of {', '.join(arguments)}, not {value!r}.{hint}")
         return choice
     if origin is tuple:
         if isinstance(value, str):
@@ -98,6 +124,21 @@ def _number(key: str, value: Any, kind: type) -> float | int:
     except (ValueError, ZeroDivisionError):
         raise InputError(f"{key} must be {wanted}, not {value!r}.") from None
     return kind(number)
+
+
+def listed(key: str, values: Any) -> list[Any]:
+    """From text with commas, a collection or one value; each once."""
+    if isinstance(values, str):
+        values = [part.strip() for part in _BETWEEN_VALUES.split(values) if part.strip()]
+    found = list(values) if isinstance(values, Iterable) else [values]
+    if not found:
+        raise InputError(f"{key} needs at least one value.")
+    return [value for place, value in enumerate(found) if value not in found[:place]]
+
+
+def check_device_name(name: str) -> None:
+    if not re.fullmatch(r"auto|(cpu|cuda)(:[0-9]+)?", name):
+        raise InputError(f"Unknown device {name!r}. Use auto, cpu, cuda or cuda:N.")
 
 
 def in_255ths(value: float) -> str:

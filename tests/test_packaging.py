@@ -50,7 +50,7 @@ def origin(kind, folder):
 
 
 def shipped(folder):
-    return (path for path in folder.rglob("*") if path.suffix in (".py", ".toml", ".jinja"))
+    return (path for path in folder.rglob("*") if path.suffix in (".py", ".toml", ".jinja", ".json"))
 
 
 def install(kind, folder):

@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 
 from fastcore_at.attacks.noise import Noise
-from fastcore_at.errors import InputError
 from fastcore_at.kernels import l2_step, sign_step
 from fastcore_at.kernels.layout import sample_size
 from fastcore_at.kernels.perturb import Amount, Norm
+from fastcore_at.options import check_eps
 
 Start = Literal["zero", "bernoulli", "uniform", "normal"]
 
@@ -30,11 +30,7 @@ class Threat:
 
     def check_size(self, values: int) -> None:
         """Refuse an eps that reaches right across the space of images with this many values."""
-        if self.eps >= (1 if self.norm == "linf" else values**0.5):
-            raise InputError(
-                f"eps {self.eps:g} would allow any image, since pixels lie in [0, 1]. "
-                f"Did you mean {self.eps:g}/255?"
-            )
+        check_eps(self.eps, 1 if self.norm == "linf" else values**0.5)
 
     def start(self, x: Tensor, kind: Start, noise: Noise, scale: float = 1.0, box: bool = True) -> Tensor:
         """A random point at `scale` times eps from `x`."""

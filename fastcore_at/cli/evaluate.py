@@ -6,6 +6,8 @@ from typing import Annotated
 
 from typer import Argument, Option, echo, secho
 
+from fastcore_at.cli.typos import check_options
+
 Text = str | None
 
 
@@ -61,6 +63,7 @@ def command(
 ) -> None:
     """Measure clean and robust accuracy. The same command again resumes an evaluation that was killed."""
     given = {key: value for key, value in locals().items() if key != "as_json"}
+    check_options(given)
 
     from rich.console import Console
 

@@ -5,6 +5,8 @@ from typing import Annotated
 
 from typer import Argument, Option, echo
 
+from fastcore_at.cli.typos import check_options
+
 
 def command(
     source: Annotated[Path, Argument(metavar="RUN|CHECKPOINT")],
@@ -13,6 +15,8 @@ def command(
     model: Annotated[str | None, Option(help="[default: the model that the checkpoint names]")] = None,
 ) -> None:
     """Write a trained model, with its normalisation, to a file that PyTorch alone can load."""
+    check_options(locals())
+
     from fastcore_at.models.export import export
 
     shape = export(source, out, checkpoint, model=model)

@@ -6,35 +6,33 @@ from typing import Annotated, Any
 
 from typer import Argument, Exit, Option, echo
 
+from fastcore_at.cli import catalogue
+from fastcore_at.cli.typos import check_options
 from fastcore_at.options import in_255ths
 
 
 def methods(
-    name: Annotated[str | None, Argument(help="Only this one, or MODULE:CLASS.")] = None,
+    name: Annotated[
+        str | None, Argument(help="Only this one, with its options' choices. It may be MODULE:CLASS.")
+    ] = None,
     as_json: Annotated[bool, Option("--json", help="Print a JSON list.")] = False,
 ) -> None:
     """List the training methods, with their options and defaults."""
-    from fastcore_at.methods import METHODS, find_method
-
-    listed: list[dict[str, Any]] = [
-        {
-            "name": name,
-            "summary": cls.summary,
-            "paper": cls.paper,
-            "passes": dict(
-                zip(("forward", "input_gradient", "weight_gradient"), cls().passes(), strict=True)
-            ),
-            "options": cls().options(),
-            "guesses": cls.guesses,
-            "recipe": cls.recipe,
-            "presets": cls.presets,
-        }
-        for name, cls in ({name: find_method(name)} if name else METHODS).items()
-    ]
-    echo(json.dumps(listed) if as_json else "\n\n".join(map(_as_text, listed)))
+    listed = [_entry(name)] if name else list(catalogue.methods().values())
+    echo(json.dumps(listed) if as_json else "\n\n".join(_as_text(each, bool(name)) for each in listed))
 
 
-def _as_text(method: dict[str, Any]) -> str:
+def _entry(name: str) -> catalogue.Entry:
+    if ":" not in name:
+        return catalogue.method(name)
+
+    from fastcore_at.cli.cataloguing import describe
+    from fastcore_at.methods import find_method
+
+    return describe(name, find_method(name))
+
+
+def _as_text(method: catalogue.Entry, with_choices: bool) -> str:
     passes = ", ".join(f"{count} {kind.replace('_', ' ')}" for kind, count in method["passes"].items())
     options = {**method["options"], "eps": in_255ths(method["options"]["eps"])}
     rows = {
@@ -42,6 +40,8 @@ def _as_text(method: dict[str, Any]) -> str:
         "passes": passes,
         "recipe": _assignments(method["recipe"]),
         "options": _assignments(options),
+        "choices": " ".join(f"{key}={'|'.join(each)}" for key, each in method["choices"].items())
+        * with_choices,
         "note": method["guesses"],
     }
     wrapper = textwrap.TextWrapper(
@@ -53,7 +53,7 @@ def _as_text(method: dict[str, Any]) -> str:
 
 def _assignments(values: dict[str, Any]) -> str:
     def text(value: Any) -> str:
-        if isinstance(value, tuple):
+        if isinstance(value, tuple | list):
             return ",".join(map(text, value))
         return f"{value:.4g}" if isinstance(value, float) else str(value).lower()
 
@@ -66,6 +66,8 @@ def doctor(
     device: str = "auto",
 ) -> None:
     """Check the kernels and graph capture on this machine, and say which paths are live."""
+    check_options(locals())
+
     from fastcore_at.engine.diagnosis import diagnose
     from fastcore_at.engine.precision import choose_device
 

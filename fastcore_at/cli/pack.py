@@ -5,6 +5,8 @@ from typing import Annotated
 
 from typer import Argument, Option, echo
 
+from fastcore_at.cli.typos import check_options
+
 
 def command(
     source: Annotated[str, Argument(metavar="SOURCE", help="A set's name, a folder, a .beton or an .npz.")],
@@ -21,6 +23,8 @@ def command(
     workers: Annotated[int | None, Option(help="Threads. By default, one for each core.")] = None,
 ) -> None:
     """Write one split of a data set to a .beton file that ffcv can read too. By default nothing is lost."""
+    check_options(locals())
+
     from fastcore_at.loaders import LazySet, pack
 
     data = pack(

@@ -5,6 +5,8 @@ from typing import Annotated
 
 from typer import Argument, Option, echo
 
+from fastcore_at.cli.typos import check_options
+
 
 def command(
     folders: Annotated[list[Path], Argument(metavar="DIR...", help="Sweeps, runs, or folders of them.")],
@@ -25,6 +27,7 @@ def command(
     if format == "html" and out is None:
         out = folders[0] / "report.html"
     given = dict(locals())
+    check_options(given)
 
     from fastcore_at.training.report import report
 

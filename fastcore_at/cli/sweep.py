@@ -9,6 +9,7 @@ from typing import Annotated, Any
 from typer import Argument, Option, echo
 
 from fastcore_at.cli import train
+from fastcore_at.cli.typos import check_sweep
 from fastcore_at.errors import FastcoreError
 
 Text = str | None
@@ -41,6 +42,7 @@ def command(
     options = dict(locals())
     given = train.keywords(options.pop("of_train") | options)
     given["vary"] = train.assigned("--vary", vary or [], taken={})
+    check_sweep(given)
 
     from fastcore_at.training.sweeps import sweep
 

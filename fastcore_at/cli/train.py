@@ -5,6 +5,7 @@ from typing import Annotated, Any
 
 from typer import Option
 
+from fastcore_at.cli.typos import check_training
 from fastcore_at.errors import InputError
 
 Text = str | None
@@ -55,6 +56,7 @@ def command(
 ) -> None:
     """Train a robust model. The same command again resumes the run."""
     given = keywords(locals())
+    check_training(given)
 
     from fastcore_at.training import train
 

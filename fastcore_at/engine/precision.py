@@ -8,6 +8,7 @@ from torch import Tensor
 
 from fastcore_at.errors import InputError
 from fastcore_at.kernels.proof import cudnn_switch, without_autocast
+from fastcore_at.options import check_device_name
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
@@ -15,9 +16,8 @@ DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 def choose_device(name: str | torch.device = "auto") -> torch.device:
     if name == "auto":
         name = "cuda" if torch.cuda.is_available() else "cpu"
+    check_device_name(str(name))
     kind, _, index = str(name).partition(":")
-    if kind not in ("cpu", "cuda") or (index and not index.isdecimal()):
-        raise InputError(f"Unknown device {str(name)!r}. Use auto, cpu, cuda or cuda:N.")
     if kind == "cpu":
         return torch.device("cpu")
     if int(index or 0) >= torch.cuda.device_count():

@@ -28,6 +28,12 @@ def read_config(path: Path) -> dict[str, Any]:
     return with_underscores(values)
 
 
+def read_settings(config: str | Path | None) -> dict[str, Any]:
+    """Those of `--config`, which may be a run's own file."""
+    values = read_config(Path(config).expanduser()) if config else {}
+    return {key: value for key, value in values.items() if key not in ("format_version", "identity")}
+
+
 def with_underscores(values: Mapping[str, Any]) -> dict[str, Any]:
     """A key may be spelled as its option is."""
     return {key.replace("-", "_"): value for key, value in values.items()}

@@ -16,14 +16,14 @@ from fastcore_at.training.results import make_writable
 
 Folder = str | os.PathLike[str]
 
-_SUFFIXES = {
+SUFFIXES = {
     "html": (".html", ".htm"),
     "markdown": (".md", ".markdown"),
     "latex": (".tex",),
     "csv": (".csv",),
 }
 _TABLES = {"markdown": formats.as_markdown, "latex": formats.as_latex, "csv": formats.as_csv}
-_PLOT_FORMATS = ("pdf", "png", "svg")
+PLOT_FORMATS = ("pdf", "png", "svg")
 
 
 def report(
@@ -49,8 +49,8 @@ def report(
         raise InputError("Name a run's or a sweep's folder.")
     file, plot_folder = (None if path is None else Path(path).expanduser() for path in (out, plots))
     format = _choose_format(format, file)
-    if plot_format not in _PLOT_FORMATS:
-        raise unknown("plot format", plot_format, _PLOT_FORMATS)
+    if plot_format not in PLOT_FORMATS:
+        raise unknown("plot format", plot_format, PLOT_FORMATS)
     if checkpoint not in CHECKPOINTS:
         raise unknown("checkpoint", checkpoint, CHECKPOINTS)
     samples = convert("samples", samples, Whole)
@@ -77,13 +77,13 @@ def report(
 
 
 def _choose_format(format: str | None, out: Path | None) -> str:
-    if format is not None and format not in _SUFFIXES:
-        raise unknown("format", format, _SUFFIXES)
+    if format is not None and format not in SUFFIXES:
+        raise unknown("format", format, SUFFIXES)
     if out is None:
         return format or "markdown"
     if out.is_dir():
         raise InputError(f"{out} is a folder. --out names the report's file.")
-    implied = next((name for name, suffixes in _SUFFIXES.items() if out.suffix.lower() in suffixes), None)
+    implied = next((name for name, suffixes in SUFFIXES.items() if out.suffix.lower() in suffixes), None)
     if implied and format not in (None, implied):
         raise InputError(f"The format is {format}, but {out.name} is a name for {implied}.")
     if not implied and out.exists():

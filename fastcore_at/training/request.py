@@ -15,7 +15,7 @@ from fastcore_at.loaders import Source
 from fastcore_at.loaders.sources import is_built_in
 from fastcore_at.methods import Method, find_method, method_name
 from fastcore_at.models.checkpoint import OWN_MODULE
-from fastcore_at.training.config_file import read_config
+from fastcore_at.training.config_file import read_settings
 from fastcore_at.training.recipes import read_recipe
 from fastcore_at.training.settings import SOURCE_KEYS, check_keys, overlay
 
@@ -34,10 +34,9 @@ class Request:
 
 def read_given(keywords: Mapping[str, Any], config: str | Path | None) -> dict[str, Any]:
     """Keywords win over the file's settings."""
-    given = read_config(Path(config).expanduser()) if config else {}
-    for key in ("format_version", "identity"):
-        given.pop(key, None)
-    return overlay(given, {key: value for key, value in keywords.items() if value is not None})
+    return overlay(
+        read_settings(config), {key: value for key, value in keywords.items() if value is not None}
+    )
 
 
 def over_recipe(settings: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:

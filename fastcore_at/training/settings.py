@@ -10,7 +10,17 @@ from fastcore_at.errors import InputError
 from fastcore_at.methods import METHODS, Method, create_method, method_name
 from fastcore_at.methods.base import GATE_OPTIONS
 from fastcore_at.models.checkpoint import is_own_model
-from fastcore_at.options import Count, NonNegative, Positive, Share, Whole, convert_all, option_types, unknown
+from fastcore_at.options import (
+    Count,
+    NonNegative,
+    Positive,
+    Share,
+    Whole,
+    check_owners,
+    convert_all,
+    option_types,
+    unknown,
+)
 from fastcore_at.training.presets import PRESETS
 
 # For when the user replaces a method's own optimiser, whose rates then mean nothing.
@@ -100,12 +110,10 @@ def check_keys(method: type[Method], given: Mapping[str, Any]) -> dict[str, Any]
     of_method = method.option_types()
     if clashes := sorted(of_method.keys() & option_types(Settings).keys()):
         raise InputError(f"The method's option {clashes[0]} has the name of a training setting. Rename it.")
-    if fixed := [key for key in given if key in method.fixed]:
-        raise InputError(f"{fixed[0]} is not an option of this method: its definition fixes it.")
     kinds = option_types(Settings) | of_method
-    for key in (key for key in given if key not in kinds):
-        if owners := [name for name, other in METHODS.items() if key in other.option_types()]:
-            raise InputError(f"{key} is not an option of {method_name(method)}, but of {', '.join(owners)}.")
+    if strays := given.keys() - kinds.keys():
+        options = {name: other.option_types() for name, other in METHODS.items()}
+        check_owners(strays, method_name(method), method.fixed, options)
     converted = convert_all(given, kinds)
     create_method(method, **{key: converted[key] for key in of_method if key in converted})
     if converted.get("preset", "auto") not in ("auto", *PRESETS):

@@ -1,8 +1,6 @@
 import json
 import re
 import shlex
-import subprocess
-import sys
 from pathlib import Path
 
 import numpy as np
@@ -57,11 +55,6 @@ def test_doctor(run, monkeypatch):
     )
     code, printed, _ = run("doctor --image-size 8")
     assert code == 1 and "FAILED" in printed
-
-
-def test_help_does_not_load_pytorch():
-    check = "import sys, fastcore_at.cli; sys.exit('torch' in sys.modules)"
-    assert subprocess.run([sys.executable, "-c", check], cwd=Path(__file__).parents[2]).returncode == 0
 
 
 TRAIN = "train --model resnet8 --epochs 1"

@@ -9,7 +9,7 @@ import torch
 from fastcore_at.engine.launcher import is_launched
 from fastcore_at.engine.precision import choose_device
 from fastcore_at.errors import InputError
-from fastcore_at.training.sweeps.grid import listed
+from fastcore_at.options import listed
 
 
 @dataclass(frozen=True)

@@ -2,19 +2,16 @@
 
 import dataclasses
 import itertools
-import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from fastcore_at.errors import InputError
 from fastcore_at.methods import find_method, method_name
+from fastcore_at.options import listed
 from fastcore_at.reporting.manifest import Row
 from fastcore_at.training.recipes import Recipe
 from fastcore_at.training.settings import overlay
-
-# A comma that is not inside brackets, so that a value may be a list.
-_BETWEEN_VALUES = re.compile(r",(?![^\[(]*[\])])")
 
 
 @dataclass(frozen=True)
@@ -23,16 +20,6 @@ class Wish:
 
     row: Row
     given: dict[str, Any]
-
-
-def listed(key: str, values: Any) -> list[Any]:
-    """From text with commas, a collection or one value; each once."""
-    if isinstance(values, str):
-        values = [part.strip() for part in _BETWEEN_VALUES.split(values) if part.strip()]
-    found = list(values) if isinstance(values, Iterable) else [values]
-    if not found:
-        raise InputError(f"{key} needs at least one value.")
-    return [value for place, value in enumerate(found) if value not in found[:place]]
 
 
 def wishes(

@@ -11,7 +11,7 @@ from rich.console import Console
 
 from fastcore_at.errors import InputError
 from fastcore_at.methods import Method
-from fastcore_at.options import Whole, convert, in_255ths
+from fastcore_at.options import Whole, convert, in_255ths, listed
 from fastcore_at.reporting.manifest import Manifest, write_manifest
 from fastcore_at.training.folder import Run
 from fastcore_at.training.recipes import read_recipe
@@ -19,7 +19,7 @@ from fastcore_at.training.report import report
 from fastcore_at.training.request import read_given
 from fastcore_at.training.sweeps.devices import slots_for
 from fastcore_at.training.sweeps.folder import check_usable, locked
-from fastcore_at.training.sweeps.grid import listed, wishes
+from fastcore_at.training.sweeps.grid import wishes
 from fastcore_at.training.sweeps.journal import Journal
 from fastcore_at.training.sweeps.plan import Planner, Task
 from fastcore_at.training.sweeps.pool import Pool
