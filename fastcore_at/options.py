@@ -21,8 +21,9 @@ class Rule(NamedTuple):
 Positive = Annotated[float, Rule(lambda value: value > 0, "above 0")]
 NonNegative = Annotated[float, Rule(lambda value: value >= 0, "at least 0")]
 Share = Annotated[float, Rule(lambda value: 0 <= value < 1, "at least 0 and below 1")]
-Count = Annotated[int, Rule(lambda value: value >= 1, "at least 1")]
+Count = Annotated[int, Rule(lambda value: 1 <= value < 2**31, "at least 1 and below 2**31")]
 Whole = Annotated[int, Rule(lambda value: 0 <= value < 2**63, "at least 0 and below 2**63")]
+Name = Annotated[str, "in any letter case"]
 
 # A comma that is not inside brackets, so that a value may be a list.
 _BETWEEN_VALUES = re.compile(r",(?![^\[(]*[\])])")
@@ -50,7 +51,7 @@ def unknown(kind: str, name: str, known: Iterable[str]) -> InputError:
 
 
 def _suggestion(name: str, known: Iterable[str]) -> str:
-    return "".join(f" Did you mean {close}?" for close in difflib.get_close_matches(name, known, n=1))
+    return "".join(f" Did you mean {close}?" for close in difflib.get_close_matches(name.lower(), known, n=1))
 
 
 def check_owners(
@@ -83,6 +84,8 @@ def convert(key: str, value: Any, kind: Any) -> Any:
     origin, arguments = get_origin(kind), get_args(kind)
     if origin in (Union, types.UnionType):
         return None if value is None else convert(key, value, arguments[0])
+    if kind is Name:
+        return plain_name(convert(key, value, str))
     if origin is Annotated:
         converted, rule = convert(key, value, arguments[0]), arguments[1]
         if not rule.holds(converted):
@@ -96,9 +99,9 @@ def convert(key: str, value: Any, kind: Any) -> Any:
     if origin is tuple:
         if isinstance(value, str):
             value = [part for part in value.strip("[]() ").split(",") if part.strip()]
-        return tuple(
-            convert(key, item, arguments[0]) for item in (value if isinstance(value, Iterable) else [value])
-        )
+        # An array with no dimensions claims to be iterable.
+        is_many = isinstance(value, Iterable) and getattr(value, "ndim", 1)
+        return tuple(convert(key, item, arguments[0]) for item in (value if is_many else [value]))
     if kind is bool:
         if (truth := _BOOLEANS.get(str(value).strip().lower())) is None:
             raise InputError(f"{key} must be true or false, not {value!r}.")
@@ -121,9 +124,14 @@ def _number(key: str, value: Any, kind: type) -> float | int:
         number = float(above) / float(below) if slash else float(value)
         if not math.isfinite(number) or kind(number) != number:
             raise ValueError
-    except (ValueError, ZeroDivisionError):
+    except (ValueError, ArithmeticError):
         raise InputError(f"{key} must be {wanted}, not {value!r}.") from None
     return kind(number)
+
+
+def plain_name(name: str) -> str:
+    """As our own names are written. One with a colon is somebody else's, and stays as it is."""
+    return name if ":" in name else name.strip().lower().replace("_", "-")
 
 
 def listed(key: str, values: Any) -> list[Any]:

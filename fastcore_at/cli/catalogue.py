@@ -8,7 +8,7 @@ import json
 from pathlib import Path
 from typing import Any
 
-from fastcore_at.options import unknown
+from fastcore_at.options import plain_name, unknown
 
 PATH = Path(__file__).with_suffix(".json")
 
@@ -34,6 +34,6 @@ def methods() -> dict[str, Entry]:
 
 
 def method(name: str) -> Entry:
-    if name not in methods():
+    if plain_name(name) not in methods():
         raise unknown("method", name, methods())
-    return methods()[name]
+    return methods()[plain_name(name)]

@@ -7,6 +7,7 @@ from fastcore_at.cli import catalogue
 from fastcore_at.evaluation.names import attack_names
 from fastcore_at.models.names import check_model_name
 from fastcore_at.options import (
+    Name,
     Whole,
     check_device_name,
     check_eps,
@@ -14,6 +15,7 @@ from fastcore_at.options import (
     convert,
     convert_all,
     listed,
+    plain_name,
     unknown,
 )
 from fastcore_at.training.config_file import read_settings
@@ -44,7 +46,7 @@ def check_options(options: Mapping[str, Any]) -> None:
         convert(key, given[key], float)
     for key, check in (("attacks", attack_names), ("model", check_model_name), ("device", check_device_name)):
         if key in given:
-            check(given[key])
+            check(plain_name(given[key]) if key == "model" else given[key])
 
 
 def check_training(keywords: Mapping[str, Any]) -> None:
@@ -56,7 +58,7 @@ def check_training(keywords: Mapping[str, Any]) -> None:
         methods = {convert("method", given["method"], str)}
     values = _converted({key: given[key] for key in given if key not in ("config", "out", "recipe")}, methods)
     check_options(keywords)
-    if values.get("preset", "auto") not in ("auto", *PRESETS):
+    if convert("preset", values.get("preset", "auto"), Name) not in ("auto", *PRESETS):
         raise unknown("preset", values["preset"], PRESETS)
     if recipe is None and "eps" in keywords.keys() & values.keys() and values.get("norm", "linf") == "linf":
         check_eps(values["eps"])

@@ -32,7 +32,7 @@ from fastcore_at.methods.standard import Standard
 from fastcore_at.methods.state import State, Task, read_images, write_images
 from fastcore_at.methods.trades import Mart, Trades
 from fastcore_at.methods.uap import Cuap, Fuap, Uap
-from fastcore_at.options import convert_all, unknown
+from fastcore_at.options import convert_all, plain_name, unknown
 from fastcore_at.plugins import import_named
 
 __all__ = [
@@ -109,9 +109,9 @@ METHODS: dict[str, type[Method]] = {
 def find_method(method: str | type[Method]) -> type[Method]:
     """The class for a registered name, for `MODULE:CLASS`, or the class itself."""
     if isinstance(method, str) and ":" not in method:
-        if method not in METHODS:
+        if plain_name(method) not in METHODS:
             raise unknown("method", method, METHODS)
-        return METHODS[method]
+        return METHODS[plain_name(method)]
     found = import_named(method) if isinstance(method, str) else method
     if not (isinstance(found, type) and issubclass(found, Method)):
         raise InputError(f"{method} is not a subclass of fastcore_at.methods.Method.")

@@ -3,7 +3,7 @@
 import dataclasses
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 from fastcore_at.engine.options import EngineOptions
 from fastcore_at.errors import InputError
@@ -12,8 +12,10 @@ from fastcore_at.methods.base import GATE_OPTIONS
 from fastcore_at.models.checkpoint import is_own_model
 from fastcore_at.options import (
     Count,
+    Name,
     NonNegative,
     Positive,
+    Rule,
     Share,
     Whole,
     check_owners,
@@ -52,18 +54,18 @@ class Settings(EngineOptions):
     """
 
     method: str = "law"
-    model: str = "resnet18"
+    model: Name = "resnet18"
     data: str = ""
     val_data: str = ""
     test_data: str = ""
     extra_data: str = ""
     extra_share: Share = 0.0
     loader: Literal["auto", "resident", "torch", "ffcv", "dali"] = "auto"
-    preset: str = "auto"
+    preset: Name = "auto"
     seed: Whole = 0
     device: str = "auto"
 
-    epochs: Count = 110
+    epochs: Annotated[int, Rule(lambda value: 1 <= value <= 10**6, "from 1 to 1,000,000")] = 110
     batch_size: Count = 128
     optimizer: Literal["sgd", "adamw", "muon"] = "sgd"
     schedule: Literal["multistep", "cyclic", "onecycle", "cosine", "piecewise"] = "multistep"

@@ -20,6 +20,7 @@ ANSWERS = {
     "sweep --help": "--vary",
     "methods": "las-awp: ",
     "methods law": "averaging=none|ema|se-ema|auto-ema",
+    "methods LAS-AT": "las-at: ",
     "methods --json": '"name": "trades"',
     "methods lwa": "Did you mean law",
     "recipes": "law-table4",

@@ -161,6 +161,11 @@ def test_text_survives_the_config_file(tmp_path):
     assert read_config(tmp_path / "c.toml").items() >= values.items()
 
 
+def test_names_may_be_written_as_papers_write_them(train):
+    config = train(method="FGSM_RS ", model="ResNet8", preset="Generic", norm="Linf", epochs=1).config
+    assert [config[key] for key in ("method", "model", "preset")] == ["fgsm-rs", "resnet8", "generic"]
+
+
 def test_a_config_as_windows_saves_it(train):
     Path("c.toml").write_bytes('eps = "4/255"\r\nweight-decay = 1e-4\r\nepochs = 9\r\n'.encode("utf-8-sig"))
     config = train(config="c.toml", epochs=1).config
@@ -173,7 +178,16 @@ def test_a_config_as_windows_saves_it(train):
         (b"eps = 8/255", "in quotes"),
         ("eps = 0.1".encode("utf-16"), "UTF-8"),
         (b"format_version = 9", "version 9"),
+        (b"lr = 0.1\nflip = True\n", "'flip = True'. Write true and false"),
+        (b"method = law\n", "text in quotes"),
+        (b'data = "C:\\data\\set.beton"\n', "single quotes"),
+        (b"epochs: 3\n", "KEY = VALUE"),
+        ("lr =\xa00.1\n".encode(), "xa0"),
+        (b"seed = " + b"1" * 5000, "not valid TOML"),
+        (b"mean = " + b"[" * 5000, "not valid TOML"),
+        (b"#" * 1_000_001, "too long"),
     ],
+    ids=lambda value: value if isinstance(value, str) else "",
 )
 def test_a_bad_config_names_its_cause(content, cause, tmp_path):
     (tmp_path / "c.toml").write_bytes(content)

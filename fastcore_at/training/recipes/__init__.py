@@ -8,7 +8,7 @@ from typing import Any
 
 from fastcore_at.errors import InputError
 from fastcore_at.evaluation import attack_names
-from fastcore_at.options import Count, NonNegative, Whole, convert, convert_all, unknown
+from fastcore_at.options import Count, Name, NonNegative, Whole, convert, convert_all, plain_name, unknown
 from fastcore_at.reporting.manifest import Published, Row
 from fastcore_at.training.config_file import read_config, with_underscores
 
@@ -54,7 +54,11 @@ class Recipe:
 
     def settings_for(self, method: object) -> dict[str, Any]:
         """Of the one row that `train` runs."""
-        rows = self.rows if len(self.rows) == 1 or method is None else self.rows_for([str(method)], [])
+        rows = (
+            self.rows
+            if len(self.rows) == 1 or method is None
+            else self.rows_for([plain_name(str(method))], [])
+        )
         if len(rows) > 1:
             raise InputError(
                 f"{self.name} has {len(rows)} such rows, and train runs one. Choose it with --method, or use "
@@ -136,7 +140,7 @@ def _row(name: str, row: object, table: dict[str, Any], scoring: dict[str, Any])
         published = Published(table.get("source", name), **threat, **_figures(figures))
     return Row(
         row.get("label", name),
-        convert("method", settings["method"], str),
+        convert("method", settings["method"], Name),
         settings,
         guesses=list(convert("guesses", guesses, tuple[str, ...])),
         missing=row.get("missing", ""),
