@@ -13,6 +13,7 @@ _COMMANDS = {
     "evaluation": "our AutoAttack against the reference code",
     "loaders": "each loader against a DataLoader and ffcv, and how streaming scales",
     "compat": "each stand-in against its original, in a user's loop",
+    "commands": "each command and Python entry point, from a new process",
     "ledger": "launches, FLOPs and bytes of the GPU step, with no GPU",
     "gpu": "the GPU tests, the benchmarks and a profile, each under a time limit",
     "tables": "markdown tables from the benchmarks' JSON",

@@ -202,6 +202,21 @@ def _compat_tables(report: Entry) -> Iterator[Table]:
     )
 
 
+def _command_tables(report: Entry) -> Iterator[Table]:
+    results = report["results"]
+    yield Table(
+        "Seconds from a new process: median (20%-80%).",
+        [
+            "",
+            *(f"{result['images']:,} images of {'x'.join(map(str, result['shape']))}" for result in results),
+        ],
+        [
+            [entries[0]["name"], *(_cell(entry, "seconds") for entry in entries)]
+            for entries in zip(*(result["commands"] for result in results), strict=True)
+        ],
+    )
+
+
 def _stage_tables(report: Entry) -> Iterator[Table]:
     yield Table(
         "Stages.",
@@ -231,6 +246,7 @@ _TABLES: dict[str, Callable[[Entry], Iterator[Table]]] = {
     "evaluation": _evaluation_tables,
     "loaders": _loader_tables,
     "compat": _compat_tables,
+    "commands": _command_tables,
     "ledger": _ledger_tables,
     "gpu": _stage_tables,
 }

@@ -95,6 +95,10 @@ def compat_target(speed_up: float, on_gpu: bool) -> Entry:
     return _at_least("speed-up over the original", speed_up, 4 if on_gpu else 1)
 
 
+def quick_answer_target(entry: Entry) -> Entry:
+    return _at_most(f"seconds for {entry['name']},", entry["seconds"]["q50"], 0.3)
+
+
 def evaluation_targets(result: Entry, on_gpu: bool) -> list[Entry]:
     ours, targets = result["contenders"][0], []
     if "speed_up" in result:

@@ -100,7 +100,7 @@ def convert(key: str, value: Any, kind: Any) -> Any:
         if isinstance(value, str):
             value = [part for part in value.strip("[]() ").split(",") if part.strip()]
         # An array with no dimensions claims to be iterable.
-        is_many = isinstance(value, Iterable) and getattr(value, "ndim", 1)
+        is_many = isinstance(value, Iterable) and getattr(value, "ndim", None) != 0
         return tuple(convert(key, item, arguments[0]) for item in (value if is_many else [value]))
     if kind is bool:
         if (truth := _BOOLEANS.get(str(value).strip().lower())) is None:
