@@ -15,7 +15,8 @@ from fastcore_at.training.schedule import rates_at
 from fastcore_at.training.settings import resolve
 from tests.methods.cases import LAW_CIFAR100
 
-MANUAL = (Path(__file__).parents[2] / "docs" / "methods.md").read_text()
+DOCS = Path(__file__).parents[2] / "docs"
+MANUAL = (DOCS / "methods.md").read_text()
 
 COMMON = {
     "eps": 8 / 255,
@@ -230,6 +231,13 @@ def test_each_command_of_the_manual_resolves(line, monkeypatch):
     request = read_request(given, None)
     settings, method = resolve(request.method, request.given, "cifar10", (3, 32, 32))
     assert request.given.items() <= (vars(settings) | method.options()).items()
+
+
+def test_every_method_has_its_paper_in_the_citations():
+    text = (DOCS / "citations.md").read_text().partition("## Attacks")[0]
+    rows = re.findall(r"^\| (`.*`) \| (.*) \|$", text, re.MULTILINE)
+    cited = {name.strip("`"): paper for names, paper in rows for name in names.split(", ")}
+    assert cited == {name: cls.paper for name, cls in METHODS.items()}
 
 
 def test_the_manual_lists_every_method_with_its_passes():
