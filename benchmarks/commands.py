@@ -72,8 +72,9 @@ CASES = QUICK | {
 
 
 def _write_set(path: Path, size: Size) -> None:
-    """Each class has a colour and a texture, so that some images resist the attack and take its whole time."""
-    random, arrays = np.random.default_rng(0), {}
+    """Each class has a colour and a texture, so that some images resist the whole attack."""
+    random = np.random.default_rng(0)
+    arrays: dict[str, np.ndarray] = {}
     height, width, channels = size.shape
     looks = random.normal(0, 30, (size.classes, 1, 1, channels))
     looks = looks + np.tile(

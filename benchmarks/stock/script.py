@@ -33,7 +33,7 @@ def train(model: nn.Module, images: Tensor, labels: Tensor) -> None:
 
 def evaluate(model: nn.Module, images: Tensor, labels: Tensor) -> None:
     """The images that are wrong when clean, or broken by an earlier step, are attacked no further."""
-    model.eval().requires_grad_(False).to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+    model.eval().requires_grad_(False).to(memory_format=torch.channels_last)
     clean = robust = 0
     for x, y in zip(map(_floats, images.split(_BATCH)), labels.split(_BATCH), strict=True):
         right = model(x).argmax(1) == y
