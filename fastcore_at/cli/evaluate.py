@@ -42,7 +42,7 @@ def command(
     entry: Annotated[Text, Option(help="Which state dict, in a file that holds several.")] = None,
     image_size: Annotated[int | None, Option(help="Resize and crop --data to this square.")] = None,
     loader: Annotated[
-        str, Option(help="auto or torch decode as needed. resident, ffcv and dali read all images first.")
+        str, Option(help="auto decodes images as needed. resident reads them all first.")
     ] = "auto",
     check: Annotated[
         bool, Option(help="Refuse a model or normalization that clean images show to be wrong.")
