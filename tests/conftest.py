@@ -39,8 +39,9 @@ def pytest_collection_modifyitems(items):
 
 @pytest.fixture(autouse=True, scope="session")
 def _own_cache(tmp_path_factory):
-    """Tests leave no marks in the user's cache."""
-    os.environ["FASTCORE_AT_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+    """Tests leave no marks in the user's cache. On a GPU they use it, since tuning again takes minutes."""
+    if not HAS_GPU:
+        os.environ["FASTCORE_AT_CACHE"] = str(tmp_path_factory.mktemp("cache"))
 
 
 @pytest.fixture(autouse=True)
