@@ -4,102 +4,34 @@ import contextlib
 import functools
 import gc
 import traceback
-import warnings
-import weakref
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import torch
 from torch import Tensor, nn
 
+from fastcore_at.engine.graphs import CudaGraphs
+from fastcore_at.engine.host_random import watch_draws
 from fastcore_at.engine.host_state import RepeatCheck
 from fastcore_at.engine.loops import Action, Loops
 from fastcore_at.engine.ranks import ALONE, Ranks
+from fastcore_at.engine.trials import PeakMemory, Trials, generator_states, restore_generators
 from fastcore_at.kernels.fallback import FastPathError, abandon
+
+__all__ = ["Action", "CudaGraphs", "capture", "generator_states", "graphs_for", "restore_generators"]
+
+PATH = "a CUDA graph"
 
 # A second step shows any host value that the capture froze.
 _PROOF_STEPS = 2
-# PyTorch hands out this many streams in turn, and then the same ones again.
-_POOLED_STREAMS = 32
-
-_owners: weakref.WeakValueDictionary[torch.cuda.Stream, "CudaGraphs"] = weakref.WeakValueDictionary()
-
-
-class CudaGraphs:
-    """Records graphs on one side stream. They share a memory pool, so they must keep no outputs."""
-
-    def __init__(self, device: torch.device) -> None:
-        self._device = device
-        # All live as long as any does: destroying one frees the cuBLAS workspace of their stream.
-        self._graphs: list[torch.cuda.CUDAGraph] = []
-
-    @functools.cached_property
-    def _stream(self) -> torch.cuda.Stream:
-        """One that no other live graphs are on, or the first to go would free the others' workspace."""
-        for _ in range(_POOLED_STREAMS):
-            if _owners.setdefault(stream := torch.cuda.Stream(self._device), self) is self:
-                break
-        return stream
-
-    @contextlib.contextmanager
-    def warming(self) -> Iterator[None]:
-        """Run on the capture stream, so that per-stream workspaces exist before the capture."""
-        current = torch.cuda.current_stream(self._device)
-        self._stream.wait_stream(current)
-        try:
-            with torch.cuda.device(self._device), torch.cuda.stream(self._stream):
-                yield
-        finally:
-            current.wait_stream(self._stream)
-
-    @contextlib.contextmanager
-    def forbidding_syncs(self) -> Iterator[None]:
-        """A sync inside a real capture can leave CUDA's generator unusable, so look for one first."""
-        before = torch.cuda.get_sync_debug_mode()
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "Synchronization debug mode is a prototype")
-            torch.cuda.set_sync_debug_mode("error")
-        try:
-            yield
-        finally:
-            torch.cuda.set_sync_debug_mode(before)
-
-    @contextlib.contextmanager
-    def recording(self) -> Iterator[Action]:
-        """Captures the block. What it yields replays it afterwards."""
-        pool = self._graphs[0].pool() if self._graphs else None
-        self._graphs.append(graph := torch.cuda.CUDAGraph())
-        # The collector could destroy some other graph, which would invalidate this capture.
-        collecting = gc.isenabled()
-        gc.disable()
-        try:
-            # thread_local: a data loader's threads may call CUDA meanwhile.
-            with torch.cuda.graph(graph, pool, self._stream, capture_error_mode="thread_local"):
-                yield graph.replay
-        finally:
-            if collecting:
-                gc.enable()
-
-    def record(self, action: Action) -> Action:
-        with self.recording() as replay:
-            action()
-        return replay
+# As shares of the update. NCCL may add in another order at each call, and 16-bit passes magnify that.
+_TOLERANCE, _TOLERANCE_WITH_SUMS = 1e-3, 0.1
+# The functions that stand between a sync and its error.
+_CHECKS = ("__torch_dispatch__", "_showwarnmsg", "on_warning")
 
 
 def graphs_for(device: torch.device) -> CudaGraphs | None:
     return CudaGraphs(device) if device.type == "cuda" else None
-
-
-def generator_states(device: torch.device) -> dict[str, Tensor]:
-    """PyTorch's own generators, which dropout draws from."""
-    on_gpu = {"cuda": torch.cuda.get_rng_state(device)} if device.type == "cuda" else {}
-    return {"cpu": torch.get_rng_state(), **on_gpu}
-
-
-def restore_generators(states: dict[str, Tensor], device: torch.device) -> None:
-    torch.set_rng_state(states["cpu"])
-    if device.type == "cuda" and "cuda" in states:
-        torch.cuda.set_rng_state(states["cuda"], device)
 
 
 def capture(
@@ -116,92 +48,122 @@ def capture(
 
     `loops` runs those loops of `action` whose lengths are on the device. All `ranks` come to one result.
     Without `trains`, `action` takes no gradient in the model's weights.
+    An error in the first, uncaptured run is raised, lack of memory too. A later one costs only the graph.
     """
-    device = state[0].device
     if trains:
         _forget_streams(model)
-    start, generators = [tensor.clone() for tensor in state], generator_states(device)
-
-    def trial(run: Action, steps: int = _PROOF_STEPS) -> list[Tensor]:
-        try:
-            with loops.surveying() if loops else contextlib.nullcontext():
-                for _ in range(steps):
-                    run()
-            return [tensor.clone() for tensor in state]
-        finally:
-            torch._foreach_copy_(list(state), start)
-            restore_generators(generators, device)
-
-    def without_syncs() -> None:
-        with graphs.forbidding_syncs():
-            action()
-
-    # The first run tunes and proves the kernels. An error here is the step's own.
+    is_first = not graphs.recorded
     with graphs.warming():
-        trial(action, steps=1)
-    try:
-        with graphs.warming():
-            # These checks stop in mid-step, where another rank would be left waiting.
-            with _failing_together(ranks), ranks.apart():
-                expected = trial(without_syncs)
-                spread = _disagreement(trial(RepeatCheck(action, model, device)), expected, start)
-            expected = trial(action) if ranks.joined else expected
-            ranks.prepare_capture(device)
-            with _failing_together(ranks):
-                replay = loops.record(action, graphs) if loops else graphs.record(action)
-            trial(action, steps=0)
-            error = _disagreement(trial(replay), expected, start)
-        with _failing_together(ranks):
+        proof = _Proof(action, state, model, graphs, loops, ranks)
+        try:
+            return proof.replay()
+        except FastPathError as cause:
+            abandon(PATH, cause)
+    if is_first:
+        graphs.clear()
+    # The traceback may hold a whole pass.
+    gc.collect()
+    return action
+
+
+class _Proof:
+    """All that can stop in mid-step runs with the ranks apart, or another would be left waiting."""
+
+    def __init__(
+        self,
+        action: Action,
+        state: Sequence[Tensor],
+        model: nn.Module,
+        graphs: CudaGraphs,
+        loops: Loops | None,
+        ranks: Ranks,
+    ) -> None:
+        self._action, self._model, self._graphs, self._ranks = action, model, graphs, ranks
+        self._record = functools.partial(loops.record, graphs=graphs) if loops else graphs.record
+        self._device = state[0].device
+        with ranks.failing_together():
+            self._trials = Trials(state, self._device, loops)
+        _, self._draws = watch_draws(self._warm_up, of_torch=self._device.type != "cpu", ranks=ranks)
+
+    def _warm_up(self) -> None:
+        """Tunes and proves the kernels."""
+        with self._ranks.failing_together(), self._ranks.apart():
+            self._trials.undone(self._action)
+
+    def replay(self) -> Action:
+        """Raises FastPathError, on all ranks, if there can be none."""
+        if self._draws:
+            raise FastPathError("the step draws from the host's random numbers. Draw on the device.")
+        self._ranks.prepare_capture(self._device)
+        with self._judging(), self._ranks.apart():
+            expected = self._trials.outcome(self._without_syncs, _PROOF_STEPS)
             # Layers that add with atomics do not even repeat themselves.
-            if not error <= 4 * max(ranks.each(spread)) + 1e-3:
-                raise FastPathError(f"a replay differs from the uncaptured step by {error:.1%} of its update")
-    except torch.OutOfMemoryError:
-        raise
-    except RuntimeError as cause:
-        abandon("a CUDA graph", cause if isinstance(cause, FastPathError) else _located(cause))
-        return action
-    return replay
+            leeway = 4 * self._trials.error(self._repeat_check(), _PROOF_STEPS, expected)
+            replay = self._recorded()
+            _require(self._trials.error(replay, _PROOF_STEPS, expected), leeway + _TOLERANCE)
+        del expected
+        return self._with_sums(leeway) if self._ranks.joined else replay
+
+    def _with_sums(self, leeway: float) -> Action:
+        """The same step, with its calls to the other ranks. Only those remain to be proved."""
+        expected = self._trials.outcome(self._action, 1)
+        self._ranks.prepare_capture(self._device)
+        with self._judging():
+            replay = self._recorded()
+        error = self._trials.error(replay, 1, expected)
+        with self._judging():
+            _require(error, leeway + _TOLERANCE_WITH_SUMS)
+        return replay
+
+    def _without_syncs(self) -> None:
+        with self._graphs.forbidding_syncs():
+            self._action()
+
+    def _repeat_check(self) -> Action:
+        def measured() -> None:
+            with PeakMemory() as memory:
+                self._action()
+            self._graphs.expected_bytes = memory.peak
+
+        return RepeatCheck(measured, self._model, self._device)
+
+    def _recorded(self) -> Action:
+        return self._trials.undone(lambda: self._record(self._action))
+
+    @contextlib.contextmanager
+    def _judging(self) -> Iterator[None]:
+        try:
+            with self._ranks.failing_together():
+                yield
+        except FastPathError:
+            raise
+        except torch.OutOfMemoryError as cause:
+            raise FastPathError("the device has too little memory for it") from cause
+        except RuntimeError as cause:
+            raise FastPathError(f"{_line_of(cause)}: {cause}") from cause
 
 
-@contextlib.contextmanager
-def _failing_together(ranks: Ranks) -> Iterator[None]:
-    try:
-        yield
-    except RuntimeError as cause:
-        ranks.each(str(cause))
-        raise
-    for rank, message in enumerate(ranks.each(None)):
-        if message is not None:
-            raise FastPathError(f"on rank {rank}: {message}")
+def _require(error: float, tolerance: float) -> None:
+    if not error <= tolerance:
+        raise FastPathError(f"a replay differs from the uncaptured step by {error:.1%} of its update")
 
 
 def _forget_streams(model: nn.Module) -> None:
     """A loss that the user still holds ties each weight's gradient to its stream, which breaks a capture."""
     for parameter in model.parameters():
-        # A change of type is the one thing that makes autograd drop that tie.
-        values, parameter.data = parameter.data, parameter.data.new_empty(0, dtype=torch.float16)
-        parameter.data = values
+        values = parameter.data
+        try:
+            # A change of type is the one thing that makes autograd drop that tie.
+            parameter.data = values.new_empty(0, dtype=torch.float16)
+        finally:
+            parameter.data = values
 
 
-def _disagreement(found: Sequence[Tensor], expected: Sequence[Tensor], start: Sequence[Tensor]) -> float:
-    """The largest error in any tensor, as a share of how far that tensor moved."""
-
-    def distance(first: Tensor, second: Tensor) -> float:
-        if not first.is_floating_point():
-            first, second = first.double(), second.double()
-        return float(torch.dist(first.nan_to_num(-1, 1, -1), second.nan_to_num(-1, 1, -1)))
-
-    return max(
-        distance(a, b) / max(distance(b, c), 1e-30) for a, b, c in zip(found, expected, start, strict=True)
+def _line_of(cause: Exception) -> str:
+    """The innermost line outside PyTorch and the checks, which is the one to change."""
+    frame = next(
+        frame
+        for frame in reversed(traceback.extract_tb(cause.__traceback__))
+        if frame.name not in _CHECKS and not Path(frame.filename).is_relative_to(Path(torch.__file__).parent)
     )
-
-
-def _located(cause: Exception) -> RuntimeError:
-    """Name the innermost line outside PyTorch, which is the one to change."""
-    frames = [
-        frame for frame in traceback.extract_tb(cause.__traceback__) if frame.name != "__torch_dispatch__"
-    ]
-    frame = next(f for f in reversed(frames) if Path(torch.__file__).parent not in Path(f.filename).parents)
-    located = RuntimeError(f"{Path(frame.filename).name}, line {frame.lineno} ({frame.line}): {cause}")
-    located.__cause__ = cause
-    return located
+    return f"{Path(frame.filename).name}, line {frame.lineno} ({frame.line})"

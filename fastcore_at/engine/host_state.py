@@ -1,17 +1,20 @@
 """Finds values that a step takes from the host. A graph would repeat them for ever."""
 
-import pickle
-import random
+from collections import OrderedDict
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 
+from fastcore_at.engine.fusion import plain
+from fastcore_at.engine.fusion.snapshot import HOOKS, Snapshot
 from fastcore_at.kernels.fallback import FastPathError
+
+# Most of a module's fields. Asking whether each is a tensor would slow every step.
+_PLAIN = frozenset({OrderedDict, dict, set, tuple, bool, int, float, str, type(None)})
 
 
 class Trace(TorchDispatchMode):
@@ -35,24 +38,24 @@ class Trace(TorchDispatchMode):
 
 
 class RepeatCheck:
-    """Runs `action`. Raises if it draws or keeps values on the host, or calls other operators than before."""
+    """Runs `action`. Raises if it keeps values on the host, or calls other operators than before."""
 
     def __init__(self, action: Callable[[], None], model: nn.Module, device: torch.device) -> None:
-        self._action, self._model, self._device = action, model, device
+        self._action, self._model, self._device = action, plain(model), device
         self._calls: list[str] = []
 
     def __call__(self) -> None:
-        before, attributes = self._generators(), dict(_attributes(self._model))
+        before, attributes = Snapshot(self._model), dict(_attributes(self._model))
         with Trace(self._device) as trace:
             self._action()
-        if self._generators() != before:
-            raise FastPathError("the step draws from the host's random numbers. Draw on the device.")
         for (module, name), value in _attributes(self._model):
             was = attributes.get((module, name))
             if value is not was and (isinstance(value, Tensor) or value != was):
                 raise FastPathError(
                     f"{type(module).__name__} assigns self.{name} at each call, which a replay would not."
                 )
+        if Snapshot(self._model) != before:
+            raise FastPathError("the model changes a list, dict or object of its own at each call.")
         if self._calls and trace.calls != self._calls:
             changed = next(
                 (now for now, was in zip(trace.calls, self._calls, strict=False) if now != was), "its end"
@@ -61,10 +64,6 @@ class RepeatCheck:
                 f"the step changes from call to call, at {changed[:200]}. Keep state in tensors."
             )
         self._calls = trace.calls
-
-    def _generators(self) -> bytes:
-        of_torch = None if self._device.type == "cpu" else torch.get_rng_state().numpy()
-        return pickle.dumps((random.getstate(), np.random.get_state(), of_torch))
 
 
 def _attributes(model: nn.Module) -> Iterator[tuple[tuple[nn.Module, str], object]]:
@@ -76,7 +75,12 @@ def _attributes(model: nn.Module) -> Iterator[tuple[tuple[nn.Module, str], objec
 
 def describe(model: nn.Module) -> Hashable:
     """All of a model that a capture freezes: its layers, their modes, settings and hooks, and addresses."""
-    layers = ((id(m), *m._forward_hooks, *m._forward_pre_hooks, *m._backward_hooks) for m in model.modules())
-    return *layers, *(
-        value.data_ptr() if isinstance(value, Tensor) else value for _, value in _attributes(model)
-    )
+    snapshot = Snapshot(plain(model))
+    facts: list[object] = [snapshot]
+    for module in snapshot.modules:
+        fields = vars(module)
+        facts += [number for table in HOOKS for number in fields[table]]
+        for value in (*fields.values(), *module._buffers.values(), *module._parameters.values()):
+            if type(value) not in _PLAIN and isinstance(value, Tensor):
+                facts += value.data_ptr(), value.stride(), value.requires_grad, *(value._backward_hooks or ())
+    return tuple(facts)

@@ -1,5 +1,7 @@
 """Checks on the models and batches that users hand in."""
 
+from collections.abc import Hashable
+
 import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DataParallel, DistributedDataParallel
@@ -36,6 +38,11 @@ def check_values(x: Tensor, y: Tensor, classes: int) -> None:
     lowest, highest = torch.stack(y.aminmax()).tolist()
     if lowest < 0 or highest >= classes:
         raise InputError(f"Labels span {lowest} to {highest}, but the model has classes 0 to {classes - 1}.")
+
+
+def form_of(model: nn.Module, x: Tensor) -> Hashable:
+    """While this stays the same, so do the model's classes and the images' best layout."""
+    return x.shape[1:], *(parameter.shape for parameter in model.parameters())
 
 
 def check_index(index: Tensor | None, batch_size: int, samples: int | None) -> None:

@@ -1,6 +1,8 @@
 """The choice of memory format for a model's images."""
 
+import contextlib
 import logging
+from collections.abc import Iterator
 
 import torch
 from torch import Tensor, nn
@@ -13,21 +15,41 @@ logger = logging.getLogger("fastcore_at")
 
 def probe(model: nn.Module, images: Tensor) -> tuple[torch.memory_format, int]:
     """The fastest memory format that the model takes, and its class count. Changes no state."""
-    sample = images[:2].detach()
+    with refusing_shape(images):
+        classes = _classes(model, images, torch.contiguous_format)
+    return fastest_layout(model, images), classes
 
-    def classes(layout: torch.memory_format) -> int:
-        with torch.no_grad(), evaluating(model):
-            return logits_of(model(torch.empty_like(sample, memory_format=layout).copy_(sample))).shape[1]
 
+def fastest_layout(model: nn.Module, images: Tensor) -> torch.memory_format:
+    """For a model that is known to take contiguous `images`."""
     try:
-        count = classes(torch.contiguous_format)
+        if images.ndim == 4 and _classes(model, images, torch.channels_last):
+            return torch.channels_last
     except RuntimeError as error:
+        if _is_lack_of_memory(error):
+            raise
+        logger.warning("The model fails on channels-last images, which are faster. Use reshape() for view().")
+    return torch.contiguous_format
+
+
+@contextlib.contextmanager
+def refusing_shape(images: Tensor) -> Iterator[None]:
+    """Round a model's first pass."""
+    try:
+        yield
+    except RuntimeError as error:
+        if _is_lack_of_memory(error):
+            raise
         raise InputError(
             f"The model cannot take images of shape {tuple(images.shape[1:])}: {error}"
         ) from error
-    try:
-        if images.ndim == 4 and classes(torch.channels_last):
-            return torch.channels_last, count
-    except RuntimeError:
-        logger.warning("The model fails on channels-last images, which are faster. Use reshape() for view().")
-    return torch.contiguous_format, count
+
+
+def _classes(model: nn.Module, images: Tensor, layout: torch.memory_format) -> int:
+    with torch.no_grad(), evaluating(model):
+        return logits_of(model(images[:2].detach().clone(memory_format=layout))).shape[1]
+
+
+def _is_lack_of_memory(error: RuntimeError) -> bool:
+    # The CPU's allocator raises no type of its own.
+    return isinstance(error, torch.OutOfMemoryError) or "DefaultCPUAllocator" in str(error)

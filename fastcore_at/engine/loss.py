@@ -11,23 +11,21 @@ from torch import Tensor, distributed, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from fastcore_at.attacks import Noise
-from fastcore_at.engine import capture
-from fastcore_at.engine.engine import MOST_GRAPHS
-from fastcore_at.engine.host_state import describe
-from fastcore_at.engine.inputs import check_index, check_types, check_values, unwrapped
-from fastcore_at.engine.layout import probe
+from fastcore_at.engine.inputs import check_index, check_types, check_values, form_of, unwrapped
+from fastcore_at.engine.layout import fastest_layout
+from fastcore_at.engine.method_state import MethodState
 from fastcore_at.engine.metrics import measure, outcome_of
 from fastcore_at.engine.network import ModelNetwork
 from fastcore_at.engine.options import EngineOptions, Extent, read_options
-from fastcore_at.engine.precision import DTYPES, choose_precision, step_settings
+from fastcore_at.engine.precision import step_precision, step_settings
 from fastcore_at.engine.replayed_attack import Replay, has_separate_attack, replay_attack
+from fastcore_at.engine.replays import Replays
 from fastcore_at.engine.task import task_for
 from fastcore_at.engine.weights import float_tensors, home_of
 from fastcore_at.errors import InputError
 from fastcore_at.kernels import make_key
-from fastcore_at.methods import Batch, Clock, Method, Outcome, State
+from fastcore_at.methods import Batch, Clock, Method, Outcome
 from fastcore_at.methods.mixing import mixed
-from fastcore_at.methods.state import tensors_of
 
 logger = logging.getLogger("fastcore_at")
 
@@ -47,23 +45,21 @@ class Loss:
         self._given, self._model, self.method = model, unwrapped(model), method
         self._options, self._seed, self._extent, self._checks = options, seed, extent, checks
         self._home: tuple[torch.device, torch.dtype] | None = None
-        self._state: State | None = None
-        self._waiting: dict[str, Tensor] = {}
-        self._replays: dict[Hashable, Replay | None] = {}
+        self._state = MethodState()
         self._calls = 0
         self.metrics: dict[str, Tensor] = {}
         """Of the last call, as those of `make_step`."""
 
     def __getstate__(self) -> dict[str, Any]:
         """Frameworks copy and pickle the module that holds this. A copy sets itself up when called."""
-        made = ("_network", "_graphs", "_probed")
-        fresh = {"_home": None, "_replays": {}, "_state": None, "_waiting": self._method_tensors()}
+        made = ("_network", "_replays", "_forms")
+        fresh = {"_home": None, "_state": MethodState(self._state.tensors())}
         return {name: value for name, value in vars(self).items() if name not in made} | fresh
 
     @property
     def captured(self) -> bool:
         """Whether the attack is a graph replay."""
-        return any(self._replays.values())
+        return self._home is not None and len(self._replays) > 0
 
     def __call__(self, x: Tensor, y: Tensor, index: Tensor | None = None) -> Tensor:
         """`index` gives each sample's place in the training set, for methods that keep state for each."""
@@ -78,16 +74,15 @@ class Loss:
 
     def _move_in(self, device: torch.device, dtype: torch.dtype) -> None:
         """Not before the first call, since frameworks move a model after they have built it."""
-        options, self._home = self._options, (device, dtype)
-        compute = dtype if dtype == torch.float64 else DTYPES[choose_precision(options.precision, device)]
+        options = self._options
+        _, compute = step_precision(options.precision, device, dtype)
         self._network = ModelNetwork(
             self._model, compute, None, options.features, fuse=options.fuse, fp8=options.fp8
         )
-        self._graphs = (
-            capture.graphs_for(device) if options.capture and has_separate_attack(self.method) else None
-        )
-        self._waiting, self._state, self._replays = self._method_tensors(), None, {}
-        self._probed: dict[torch.Size, tuple[torch.memory_format, int]] = {}
+        captures = options.capture and has_separate_attack(self.method)
+        self._replays = Replays[Replay](self._model, self._network.loops, device, captures)
+        self._forms: dict[Hashable, tuple[torch.memory_format, int]] = {}
+        self._state, self._home = MethodState(self._state.tensors()), (device, dtype)
 
     def _batch(self, x: Tensor, y: Tensor, index: Tensor | None) -> Batch:
         device, dtype = home = home_of(float_tensors(self._model).values())
@@ -99,14 +94,9 @@ class Loss:
         key = torch.empty(2, dtype=torch.int64, device=device)
         key[0].fill_((self._seed + (rank << 24)) % 2**63)
         key[1].fill_(self._calls)
-        if (shape := x.shape[1:]) not in self._probed:
-            self.method.threat.check_size(shape.numel())
-            sample = x[:2].to(device, dtype, copy=True).detach()
-            probed = probe(self._model, sample)
-            if self._state is None:
-                self._create_state(sample, key, len(x), world)
-            self._probed[shape] = probed
-        layout, classes = self._probed[shape]
+        if (form := form_of(self._model, x)) not in self._forms:
+            self._forms[form] = self._begin(x[:2].detach().to(device, dtype), key, len(x), world)
+        layout, classes = self._forms[form]
         if self._checks:
             check_values(x, y, classes)
             check_index(index, len(x), self._extent.samples)
@@ -115,20 +105,19 @@ class Loss:
         y, index = y.to(device, torch.int64, copy=True), None if index is None else index.to(device).long()
         lengths = self._extent.batches_per_epoch, self._extent.epochs
         program, clock = self.method.program(Clock(self._calls, *lengths)), Clock(key[1], *lengths)
-        batch = Batch(x, y, Noise(key), index, self._state or {}, program, clock, classes=classes)
+        batch = Batch(x, y, Noise(key), index, self._state.values or {}, program, clock, classes=classes)
         return mixed(batch, self.method.mix, Noise(key, 2**29))
 
-    def _create_state(self, sample: Tensor, key: Tensor, size: int, world: int) -> None:
-        self._extent = self._extent.with_batches_of(size * world)
-        task = task_for(
-            self._model, self.method, sample, key, self._options.features, size, self._extent.samples
-        )
-        state = self.method.create_state(task)
-        if state and world > 1:
-            raise InputError("This method keeps state, which only make_step can share between ranks.")
-        self._state, waiting, self._waiting = state, self._waiting, {}
-        if waiting:
-            self._fill_state(waiting)
+    def _begin(self, sample: Tensor, key: Tensor, size: int, world: int) -> tuple[torch.memory_format, int]:
+        """The layout and the classes for such images. Creates the method's state, unless it exists."""
+        features, samples = self._options.features, self._extent.samples
+        task = task_for(self._model, self.method, sample, key, features, size, samples)
+        if self._state.values is None:
+            self._extent = self._extent.with_batches_of(size * world)
+            if (state := self.method.create_state(task)) and world > 1:
+                raise InputError("This method keeps state, which only make_step can share between ranks.")
+            self._state.adopt(state)
+        return fastest_layout(self._model, sample), task.classes
 
     def _loss(self, batch: Batch) -> Tensor:
         replay = self._replay_for(batch)
@@ -149,55 +138,22 @@ class Loss:
         return outcome.loss
 
     def _replay_for(self, batch: Batch) -> Replay | None:
-        if self._graphs is None:
-            return None
-
         def key() -> Hashable:
-            weights = ((p.data_ptr(), p.stride(), p.requires_grad) for p in self._model.parameters())
-            return (
-                batch.x.shape,
-                batch.index is None,
-                batch.program,
-                self.method,
-                describe(self._model),
-                *weights,
-            )
+            return batch.x.shape, batch.index is None, batch.program, self.method, self._replays.frozen()
 
-        if (now := key()) in self._replays:
-            return self._replays[now]
-        if len(self._replays) >= MOST_GRAPHS:
-            self._replays, self._graphs = {}, capture.graphs_for(batch.x.device) or self._graphs
-        state = list(self._method_tensors().values())
-        replay = replay_attack(self.method, self._network, self._model, batch, state, self._graphs)
-        # A first call may set up caches inside the model.
-        self._replays[key()] = replay
-        if replay is None:
-            self._replays, self._graphs = {}, None
-        return replay
-
-    def _method_tensors(self) -> dict[str, Tensor]:
-        return self._waiting if self._state is None else tensors_of(self._state)
-
-    def _fill_state(self, saved: Mapping[str, Tensor]) -> None:
-        state = self._method_tensors()
-        shapes = [{(name, tensor.shape) for name, tensor in each.items()} for each in (state, saved)]
-        if differing := sorted(shapes[0] ^ shapes[1]):
-            raise InputError(f"The saved state is of another method or data: see {differing[0][0]}.")
-        for name, tensor in state.items():
-            tensor.copy_(saved[name])
+        if (replay := self._replays.find(key())) or not self._replays.wants_more():
+            return replay
+        state = [*self._model.buffers(), *self._state.tensors().values()]
+        replay = replay_attack(self.method, self._network, batch, state, self._replays)
+        # Under a new key, since a first call may set up caches inside the model.
+        return replay and self._replays.keep(key(), replay)
 
     def state_dict(self) -> dict[str, Tensor]:
         """The noise's seed and count, and the method's state. Not copies."""
-        method = {f"method.{name}": tensor for name, tensor in self._method_tensors().items()}
-        return {"key": make_key(self._seed, self._calls), **method}
+        return {"key": make_key(self._seed, self._calls), **self._state.tensors()}
 
     def load_state_dict(self, saved: Mapping[str, Tensor]) -> None:
-        method = {name.removeprefix("method."): saved[name] for name in saved if name.startswith("method.")}
-        if self._state is None:
-            # It waits for the first batch, which gives it its shapes.
-            self._waiting = {name: tensor.clone() for name, tensor in method.items()}
-        else:
-            self._fill_state(method)
+        self._state.load(saved)
         self._seed, self._calls = saved["key"].tolist()
 
 

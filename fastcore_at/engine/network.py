@@ -2,7 +2,6 @@
 
 import contextlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -11,7 +10,8 @@ from fastcore_at.attacks.multistep import Mode, Slope
 from fastcore_at.engine.fusion import Fuser, Purpose, Weights, accelerate, plain
 from fastcore_at.engine.loops import Loops
 from fastcore_at.engine.precision import LossScale
-from fastcore_at.engine.taps import Tap, Taps, find_module
+from fastcore_at.engine.swaps import contiguous_filters, copied_statistics
+from fastcore_at.engine.taps import Tap, Taps, find_module, run_hooked
 from fastcore_at.engine.update import Update
 from fastcore_at.engine.weights import restoring
 from fastcore_at.errors import InputError
@@ -78,12 +78,9 @@ class ModelNetwork:
         self, loss: Callable[[Output], Tensor], images: Tensor, *, mode: Mode = "train", keep: bool = False
     ) -> tuple[Tensor, Output]:
         images = images.detach().requires_grad_()
+        statistics = copied_statistics(self._model) if mode == "eval" and keep else contextlib.nullcontext()
         with torch.enable_grad():
-            with contextlib.ExitStack() as settings:
-                if mode == "eval":
-                    settings.enter_context(evaluating(self._model))
-                if mode == "eval" and keep:
-                    settings.enter_context(_copied_statistics(self._model))
+            with self._in_mode(mode), statistics:
                 (output,) = self._run([images], self._fuser, attack=not keep)
             (gradient,) = self._differentiate(loss(output), [images], retain_graph=keep)
         return gradient, output if keep else output.detach()
@@ -111,7 +108,7 @@ class ModelNetwork:
     def differentiable_gradient(self, loss: Callable[[Output], Tensor], images: Tensor) -> Tensor:
         # On the CPU, a channels-last double backward is up to three times slower.
         images = (images.contiguous() if images.is_cpu else images).detach().requires_grad_()
-        layout = _contiguous_filters(self._model) if images.is_cpu else contextlib.nullcontext()
+        layout = contiguous_filters(self._model) if images.is_cpu else contextlib.nullcontext()
         # Batch-norm saves its running statistics, unread, and autograd objects when a fused pass moves them.
         with layout, torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda saved: saved):
             # The fused kernels have no second derivative: they would redo the pass on stock operators.
@@ -150,7 +147,7 @@ class ModelNetwork:
     @contextlib.contextmanager
     def ahead(self, loss: Callable[[], Tensor]) -> Iterator[None]:
         update = self._trained()
-        with restoring([update.weights.values]), self.trial():
+        with restoring([update.weights.values]), update.unperturbed_on_failure(), self.trial():
             with self.step():
                 gradients = self._scaled_gradients(loss(), update.trainable)
             update.descend(gradients)
@@ -207,7 +204,9 @@ class ModelNetwork:
                 results = program.run(batches, weights, purpose)
             else:
                 weights.forget_statistics()
-                results = [self._run_plain(batch, taps or {}) for batch in batches]
+                results = [
+                    run_hooked(self._model, batch, self._feature_module, taps or {}) for batch in batches
+                ]
         return [Output(logits_of(logits), features) for logits, features in results]
 
     def _has_fp8(self, device: torch.device) -> bool:
@@ -215,24 +214,6 @@ class ModelNetwork:
             abandon("FP8 attacks", RuntimeError("they need compute capability 8.9 or newer"))
             return False
         return self._fp8
-
-    def _run_plain(self, images: Tensor, taps: Mapping[nn.Module, Tap]) -> tuple[Tensor, Tensor | None]:
-        seen: list[Tensor] = []
-        with contextlib.ExitStack() as hooks:
-            for module in taps:
-                hooks.enter_context(module.register_forward_hook(lambda m, _, out: taps[m](out)))
-            if self._feature_module is not None:
-                # A copy, since an in-place activation may follow.
-                hooks.enter_context(
-                    self._feature_module.register_forward_hook(lambda _, args, out: seen.append(out.clone()))
-                )
-            else:
-                for module in self._model.modules():
-                    if isinstance(module, nn.Linear):
-                        hooks.enter_context(
-                            module.register_forward_pre_hook(lambda _, args: seen.append(args[0]))
-                        )
-            return self._model(images), seen[-1] if seen else None
 
 
 @contextlib.contextmanager
@@ -245,33 +226,3 @@ def _keeping_autocast_cache() -> Iterator[None]:
     finally:
         torch.autocast_decrement_nesting()
         torch.clear_autocast_cache()
-
-
-def _copied_statistics(model: nn.Module) -> contextlib.AbstractContextManager[None]:
-    """PyTorch's eval-mode backward reads the running statistics as they are by then, moved or not."""
-    names = ("running_mean", "running_var")
-    slots = [
-        (m._buffers, name) for m in model.modules() for name in names if m._buffers.get(name) is not None
-    ]
-    return _swapped(slots, lambda originals: torch._foreach_mul(originals, 1))
-
-
-def _contiguous_filters(model: nn.Module) -> contextlib.AbstractContextManager[None]:
-    convolutions = (m for m in model.modules() if isinstance(m, nn.Conv2d))
-    slots = [(m._parameters, "weight") for m in convolutions if "weight" in m._parameters]
-    return _swapped(slots, lambda originals: [weight.contiguous() for weight in originals])
-
-
-@contextlib.contextmanager
-def _swapped(
-    slots: Sequence[tuple[Any, str]], convert: Callable[[list[Tensor]], Sequence[Tensor]]
-) -> Iterator[None]:
-    """For the block, each (table, name) holds what `convert` makes of its tensor."""
-    originals = [table[name] for table, name in slots]
-    try:
-        for (table, name), stand_in in zip(slots, convert(originals) if slots else (), strict=True):
-            table[name] = stand_in
-        yield
-    finally:
-        for (table, name), original in zip(slots, originals, strict=True):
-            table[name] = original

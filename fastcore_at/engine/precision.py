@@ -38,6 +38,13 @@ def choose_precision(name: str, device: torch.device) -> str:
     return "bf16" if fast else "fp32"
 
 
+def step_precision(name: str, device: torch.device, weights: torch.dtype) -> tuple[str, torch.dtype]:
+    """Its name, and the type of the convolutions. A float64 model stays float64."""
+    if weights == torch.float64:
+        return "fp64", weights
+    return (chosen := choose_precision(name, device)), DTYPES[chosen]
+
+
 @contextlib.contextmanager
 def step_settings() -> Iterator[None]:
     """The same step in any grad mode or autocast of the caller's, on tuned, repeatable cuDNN kernels."""

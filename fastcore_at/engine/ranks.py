@@ -31,7 +31,10 @@ def _talking() -> Iterator[None]:
         # gloo raises no type of its own.
         if not isinstance(error, distributed.DistNetworkError) and "gloo/transport" not in str(error):
             raise
-        raise RankLost("Another rank has died, or cannot be reached. Its own output says why.") from error
+        raise RankLost(
+            "Another rank has died, or cannot be reached. Its own output says why. "
+            "The same command resumes from the last save."
+        ) from error
 
 
 @functools.cache
@@ -79,6 +82,22 @@ class Ranks:
             yield
         finally:
             self._group = group
+
+    @contextlib.contextmanager
+    def failing_together(self) -> Iterator[None]:
+        """If the block raises on one rank, it does on all. Lack of memory keeps its type."""
+        try:
+            yield
+        except RankLost:
+            raise
+        except Exception as cause:
+            self.each((isinstance(cause, torch.OutOfMemoryError), str(cause)))
+            raise
+        failures: list[Any] = self.each(None)
+        for rank, failure in enumerate(failures):
+            if failure is not None:
+                kind = torch.OutOfMemoryError if failure[0] else RuntimeError
+                raise kind(f"on rank {rank}: {failure[1]}")
 
     def prepare_capture(self, device: torch.device) -> None:
         """NCCL's watchdog polls the events of earlier calls ten times a second. Let it finish with them."""

@@ -43,6 +43,7 @@ class Reduction:
         self._buckets = plan_buckets(parameters)
         self._has_gaps = list(parameters) != list(into.views)[: len(parameters)]
         self._expected: Counter[str] | None = None
+        self._is_agreed = False
         self.stepped: list[str] = []
         """The parameters that got a gradient on any rank."""
 
@@ -68,11 +69,14 @@ class Reduction:
         for finish in self._sent:
             finish()
         if self._expected is None:
-            anywhere = self._ranks.most(*(self._arrived[name] for name in self._parameters))
-            self.stepped = [name for name, count in zip(self._parameters, anywhere, strict=True) if count]
-            self._expected = self._arrived
+            self._expected, self._is_agreed = self._arrived, False
         elif self._arrived != self._expected:
             raise FastPathError("the step uses other parameters from call to call")
+        if not self._is_agreed:
+            anywhere = self._ranks.most(*(self._arrived[name] for name in self._parameters))
+            self.stepped = [name for name, count in zip(self._parameters, anywhere, strict=True) if count]
+            # A proof's first runs are made apart.
+            self._is_agreed = self._ranks.joined
 
     def _hook(self, name: str, gradient: Tensor | None) -> None:
         if gradient is not None:

@@ -6,12 +6,12 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from fastcore_at.attacks import Noise
-from fastcore_at.engine import capture
 from fastcore_at.engine.network import ModelNetwork
-from fastcore_at.engine.weights import restoring
+from fastcore_at.engine.replays import Replays
+from fastcore_at.engine.trials import Trials
 from fastcore_at.methods import Attacked, Batch, Method, MultiStep, Output
 
 Replay = Callable[[Batch], tuple[Any, Noise]]
@@ -24,14 +24,9 @@ def has_separate_attack(method: Method) -> bool:
 
 
 def replay_attack(
-    method: Any,
-    network: ModelNetwork,
-    model: nn.Module,
-    batch: Batch,
-    state: list[Tensor],
-    graphs: capture.CudaGraphs,
+    method: Any, network: ModelNetwork, batch: Batch, state: list[Tensor], replays: Replays[Replay]
 ) -> Replay | None:
-    """For batches like this one. `state` is what the attack may change besides the model's buffers.
+    """For batches like this one. `state` is all that the attack may change.
 
     None if the loss goes back through the attack's passes, or the capture fails.
     """
@@ -50,11 +45,10 @@ def replay_attack(
             return method.attack(network, dataclasses.replace(fixed, noise=(noise := Noise(key))))
 
     # Through .data, or autograd would take a proof for a change to what an earlier loss has saved.
-    state, generators = [t.data for t in (*model.buffers(), *state)], capture.generator_states(x.device)
-    with restoring(state):
-        result = attack()
-    capture.restore_generators(generators, x.device)
+    state = [tensor.data for tensor in state]
+    result = Trials(state, x.device).undone(attack)
     if any(tensor.requires_grad for tensor in _tensors(result)):
+        replays.give_up()
         return None
     result = copy.deepcopy(result)
     outputs = [tensor.zero_() for tensor in _tensors(result)]
@@ -62,9 +56,7 @@ def replay_attack(
     def action() -> None:
         torch._foreach_copy_(outputs, list(_tensors(attack())))
 
-    if (
-        run := capture.capture(action, [*outputs, *state], model, graphs, network.loops, trains=False)
-    ) is action:
+    if (run := replays.capture(action, [*outputs, *state], trains=False)) is None:
         return None
 
     def replay(batch: Batch) -> tuple[Any, Noise]:

@@ -1,7 +1,7 @@
 """The engine inside a user's own training loop."""
 
 import functools
-from collections.abc import Iterable, Iterator
+from collections.abc import Hashable, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -9,8 +9,8 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from fastcore_at.engine.engine import Engine, Feed
-from fastcore_at.engine.inputs import check_index, check_types, check_values, unwrapped
-from fastcore_at.engine.layout import probe
+from fastcore_at.engine.inputs import check_index, check_types, check_values, form_of, unwrapped
+from fastcore_at.engine.layout import fastest_layout
 from fastcore_at.engine.options import read_options
 from fastcore_at.engine.ranks import Ranks
 from fastcore_at.errors import InputError
@@ -47,7 +47,7 @@ class Step(Engine):
         super().__init__(*args)
         self._check_inputs = check_inputs
         self._inputs = functools.lru_cache(8)(functools.partial(_Inputs, self.device, self.dtype))
-        self._probed: dict[torch.Size, tuple[torch.memory_format, int]] = {}
+        self._forms: dict[Hashable, tuple[torch.memory_format, int]] = {}
 
     def __call__(self, x: Tensor, y: Tensor, index: Tensor | None = None) -> dict[str, Tensor]:
         """Returns the step's metrics as scalars on the device. Accuracies are percentages.
@@ -55,20 +55,18 @@ class Step(Engine):
         `index` gives each sample's place in the training set, for methods that keep state for each.
         """
         check_types(x, y)
-        shape = x.shape[1:]
-        if shape not in self._probed:
+        if (form := form_of(self.model, x)) not in self._forms:
             sample = x[:2].detach().to(self.device, self.dtype)
-            probed = probe(self.model, sample)
-            if not self._probed:
+            classes = self.begin(sample, len(x))
+            if not self._forms:
                 self.extent = self.extent.with_batches_of(sum(self.ranks.each(len(x))))
-            self.begin(sample, len(x))
-            self._probed[shape] = probed
-        layout, classes = self._probed[shape]
+            self._forms[form] = fastest_layout(self.model, sample), classes
+        layout, self.classes = self._forms[form]
         inputs = self._inputs(x.shape, layout, index is not None)
         # The host's work comes before the check, so that it overlaps the previous step.
         take_step = self.prepare(inputs, len(x))
         if self._check_inputs:
-            check_values(x, y, classes)
+            check_values(x, y, self.classes)
             check_index(index, len(x), self.extent.samples)
         for held, given in zip(inputs.held, (x, y, index), strict=False):
             if isinstance(held, Tensor) and given is not None:
@@ -94,13 +92,13 @@ class Step(Engine):
 
         `cat` changes its lesson here, and LAS reports its strategies.
         """
-        if not (self._probed and int(self.metrics.samples)):
+        if not ((classes := self.classes) and int(self.metrics.samples)):
             raise InputError("No step has been taken in this epoch.")
 
         def checked() -> Iterator[tuple[Tensor, Tensor]]:
             for x, y in held_out:
                 check_types(x, y)
-                check_values(x, y, next(iter(self._probed.values()))[1])
+                check_values(x, y, classes)
                 yield x, y
 
         log = self.review(checked())

@@ -1,7 +1,7 @@
 """Places inside a model where a method reads or changes the activations."""
 
 import contextlib
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 
 from torch import Tensor, nn
 
@@ -41,3 +41,20 @@ class Taps:
             yield
         finally:
             self._current = []
+
+
+def run_hooked(
+    model: nn.Module, images: Tensor, features: nn.Module | None, taps: Mapping[nn.Module, Tap]
+) -> tuple[Tensor, Tensor | None]:
+    """The plain model's result, and the output of `features` or else the input of its last Linear."""
+    seen: list[Tensor] = []
+    with contextlib.ExitStack() as hooks:
+        for module in taps:
+            hooks.enter_context(module.register_forward_hook(lambda m, _, out: taps[m](out)))
+        if features is not None:
+            # A copy, since an in-place activation may follow.
+            hooks.enter_context(features.register_forward_hook(lambda _, args, out: seen.append(out.clone())))
+        else:
+            for linear in (module for module in model.modules() if isinstance(module, nn.Linear)):
+                hooks.enter_context(linear.register_forward_pre_hook(lambda _, args: seen.append(args[0])))
+        return model(images), seen[-1] if seen else None

@@ -1,8 +1,10 @@
 """Looks at a model and its first images, to tell a method what its state must fit."""
 
+import torch
 from torch import Tensor, nn
 
 from fastcore_at.attacks import Noise
+from fastcore_at.engine.layout import refusing_shape
 from fastcore_at.engine.network import ModelNetwork
 from fastcore_at.methods import Method, Task
 
@@ -16,7 +18,10 @@ def task_for(
     batch_size: int,
     samples: int | None,
 ) -> Task:
-    output = ModelNetwork(model, x.dtype, None, features, fuse=False).constant(x[:2], mode="eval")
+    method.threat.check_size(x[0].numel())
+    network = ModelNetwork(model, x.dtype, None, features, fuse=False)
+    with refusing_shape(x):
+        output = network.constant(x[:2].clone(memory_format=torch.contiguous_format), mode="eval")
     classes, width = output.logits.shape[1], output.features.shape[1] if output.has_features else None
     method.confidence(classes)
     # Step -1 is one that no run reaches.

@@ -15,6 +15,7 @@ from fastcore_at.engine.reduction import Reduction
 from fastcore_at.engine.weights import Flat, Layout, float_tensors
 from fastcore_at.errors import InputError
 from fastcore_at.kernels import sgd_average
+from fastcore_at.kernels.proof import without_autocast
 
 _RATES = ("lr", "momentum", "weight_decay")
 
@@ -47,7 +48,8 @@ class Update:
 
     def _allocate(self, tensors: dict[str, Tensor]) -> None:
         self._layout = layout = Layout(tensors)
-        self.weights, self._gradient, self._velocity = layout.zeros(), layout.zeros(), layout.zeros()
+        self.weights, self._gradient = layout.zeros(), layout.zeros()
+        self._velocity: Flat | None = None
         self._blend, self._scale = (self.weights.values.new_ones(()) for _ in range(2))
         self._perturbation = Perturbation(layout, self.weights, self._ranks) if self._perturbs else None
         self._rates: list[Tensor] = []
@@ -98,6 +100,8 @@ class Update:
         return not hooked and not unusual
 
     def _adopt_momentum(self) -> None:
+        """Other optimisers keep their own state, and need no such buffer."""
+        self._velocity = self._velocity or self._layout.zeros()
         for name, parameter in self.trainable.items():
             state = self._optimizer.state[parameter]
             if state.get("momentum_buffer") is None:
@@ -153,6 +157,16 @@ class Update:
         self._perturbation.add(gradients, share, may_overflow=self._loss_scale is not None)
         self.is_perturbed = True
 
+    @contextlib.contextmanager
+    def unperturbed_on_failure(self) -> Iterator[None]:
+        """A step that stops half way, for Ctrl-C or lack of memory, must not leave the weights perturbed."""
+        try:
+            yield
+        except BaseException:
+            if self.is_perturbed:
+                self._remove_perturbation()
+            raise
+
     def _remove_perturbation(self) -> None:
         if self._perturbation:
             self._perturbation.remove()
@@ -194,6 +208,7 @@ class Update:
             if blend is not None:
                 self._blend.copy_(blend)
             return
+        assert self._velocity is not None
         # The average must not see perturbed weights, so it then has a launch of its own.
         for group, span in self._runs(stepped):
             average = self.average.values[span] if self.average and not self._perturbs else None
@@ -238,10 +253,13 @@ class Update:
         self._optimizer._opt_called = True  # type: ignore[attr-defined]
         if self._fused:
             return
-        self._optimizer.zero_grad()
-        if self._loss_scale is None or self._scale.item() > 0:
-            for name in stepped:
-                self.trainable[name].grad = self._gradient.views[name]
-            self._optimizer.step()
+        # A replay does not say so itself.
+        self.is_perturbed = self._perturbs
+        with self.unperturbed_on_failure(), without_autocast():
             self._optimizer.zero_grad()
+            if self._loss_scale is None or self._scale.item() > 0:
+                for name in stepped:
+                    self.trainable[name].grad = self._gradient.views[name]
+                self._optimizer.step()
+                self._optimizer.zero_grad()
         self._settle(self._blend)

@@ -4,6 +4,7 @@ import contextlib
 import copy
 import functools
 import io
+import itertools
 import json
 import os
 import shutil
@@ -27,12 +28,13 @@ from fastcore_at.engine.fusion import forced
 from fastcore_at.engine.fusion.backward import Backward
 from fastcore_at.engine.launcher import joined
 from fastcore_at.engine.ranks import Ranks
+from fastcore_at.kernels.fallback import FastPathError
 from fastcore_at.methods import METHODS
 from fastcore_at.methods.random_starts import FgsmRs
 from fastcore_at.models.checkpoint import read_tensors
 from fastcore_at.training.loop import Stopped
 from tests.support.runs import assert_same_run
-from tests.support.tape import TapeGraphs
+from tests.support.tape import Tape, TapeGraphs, tensors_in
 from tests.support.tiny import assert_same_state, batch, gentle, quick, sgd, stripes, tiny_resnet
 
 RANK = int(os.environ.get("RANK", 0))
@@ -88,14 +90,13 @@ def unequal_shares_equal_one_process(case, patch):
     method, options = WITHOUT_NOISE[case]
     model, options = tiny_resnet().double().eval(), {**options, "seed": 1, "samples": 8, "epochs": 2}
     alone = copy.deepcopy(model)
-    step, single = shared_step(model, method, **options), fat.make_step(alone, sgd(alone), method, **options)
+    step = shared_step(model, method, **options)
+    single = fat.make_step(alone, sgd(alone), method, capture=False, **options)
     for _ in range(3):
         (x, y), index = batch(8, torch.float64), torch.randperm(8)
         with forced():
             metrics = step(x[OWN], y[OWN], index[OWN])
-        with patch.context() as inner:
-            inner.setattr(single, "_graphs", None)
-            assert_same_state(metrics, single(x, y, index), 1e-9)
+        assert_same_state(metrics, single(x, y, index), 1e-9)
     assert step.captured
     assert_same_state(common_state(step), common_state(single), 1e-9)
 
@@ -167,6 +168,53 @@ def a_capture_that_fails_on_one_rank_is_given_up_on_both(patch):
     assert_same_state(*each(common_state(step)))
 
 
+def spoil_replayed_sums(patch, spoil):
+    replay = Tape.replay
+
+    def spoiled(tape):
+        calls = tape.calls
+        for call in calls:
+            tape.calls = [call]
+            replay(tape)
+            if "allreduce" in str(call[0]):
+                spoil(tensors_in(call[1])[0])
+        tape.calls = calls
+
+    patch.setattr(Tape, "replay", spoiled)
+
+
+@check()
+def a_replay_may_add_in_another_order_but_must_add(patch):
+    with_graphs(patch)
+    with patch.context() as inner:
+        # Far more roundings than any order gives, since this network has few weights for one to tip.
+        spoil_replayed_sums(inner, lambda sums: sums.mul_(1 + 2**-12))
+        (step := shared_step(tiny_resnet(), "fgsm", precision="bf16"))(*batch())
+    assert step.captured
+    spoil_replayed_sums(patch, lambda sums: sums.div_(2) if RANK else None)
+    with pytest.raises(FastPathError, match="a replay differs"):
+        shared_step(tiny_resnet(), "fgsm")(*batch())
+
+
+@check("at first", "when recorded", "always")
+def lack_of_memory_on_one_rank_is_met_on_both(when, patch):
+    runs = itertools.count()
+
+    class Hungry(FgsmRs):
+        def start(self, network, batch):
+            if RANK and (when == "always" or next(runs) == (0 if when == "at first" else 5)):
+                raise torch.OutOfMemoryError
+            return super().start(network, batch)
+
+    with_graphs(patch)
+    patch.delenv("FASTCORE_AT_STRICT")
+    step = shared_step(tiny_resnet(), Hungry)
+    with pytest.raises(torch.OutOfMemoryError) if when == "always" else contextlib.nullcontext():
+        step(*batch())
+    assert not step.captured and step.steps == (when != "always")
+    assert_same_state(*each(common_state(step)))
+
+
 @check()
 def a_change_on_one_rank_is_followed_by_both(patch):
     with_graphs(patch)
@@ -180,8 +228,10 @@ def a_change_on_one_rank_is_followed_by_both(patch):
     assert_same_state(*each(common_state(step)))
 
 
-@check()
-def a_layer_that_one_rank_skips_is_stepped_on_both(patch):
+@check("captured", "uncaptured")
+def a_layer_that_one_rank_skips_is_stepped_on_both(how, patch):
+    with_graphs(patch)
+
     class Skipping(nn.Module):
         def __init__(self):
             super().__init__()
@@ -191,7 +241,7 @@ def a_layer_that_one_rank_skips_is_stepped_on_both(patch):
             logits = self.head(x.flatten(1))
             return self.sometimes(logits) if RANK else logits
 
-    step = shared_step(Skipping(), "fgsm")
+    step = shared_step(Skipping(), "fgsm", capture=how == "captured")
     before = step.model.sometimes.weight.clone()
     step(*batch())
     assert not torch.equal(step.model.sometimes.weight, before)

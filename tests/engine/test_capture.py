@@ -11,7 +11,6 @@ import pytest
 import torch
 
 import fastcore_at as fat
-from fastcore_at.engine.capture import CudaGraphs
 from fastcore_at.engine.engine import Engine
 from fastcore_at.engine.host_state import Trace
 from fastcore_at.engine.options import EngineOptions, Extent
@@ -214,6 +213,14 @@ def test_a_model_that_keeps_values_on_the_host_runs_uncaptured(graphs, lenient, 
     assert "assigns self.calls" in caplog.text
 
 
+def test_a_model_that_fills_a_list_at_each_call_is_not_captured(graphs):
+    model = tiny_resnet()
+    model.seen = []
+    model.register_forward_hook(lambda module, args, out: module.seen.append(out.detach()))
+    with pytest.raises(FastPathError, match="changes a list"):
+        fat.make_step(model, sgd(model))(*batch())
+
+
 def test_a_replay_that_goes_wrong_is_caught(graphs, monkeypatch):
     replay = Tape.replay
 
@@ -241,11 +248,3 @@ def test_a_step_that_cannot_be_captured_runs_uncaptured_exactly_once(device, req
 def test_the_device_check_catches_a_broken_step(fault, cause):
     with pytest.raises((RuntimeError, AssertionError), match=cause):
         rehearse_step(Broken(fault=fault))
-
-
-def test_passing_graphs_never_take_the_stream_of_lasting_ones(monkeypatch):
-    pool = itertools.cycle(range(32))
-    monkeypatch.setattr(torch.cuda, "Stream", lambda device: next(pool))
-    training = CudaGraphs(device := torch.device("cuda", 0))
-    own = training._stream
-    assert {CudaGraphs(device)._stream for _ in range(100)} == set(range(32)) - {own}

@@ -100,6 +100,8 @@ CHANGES = {
     "frozen": lambda model, _: model.layer1.requires_grad_(False),
     "layer setting": lambda model, _: setattr(model.bn1, "momentum", 0.5),
     "hook": lambda model, _: model.bn1.register_forward_hook(lambda module, args, out: out * 2),
+    "tuple setting": lambda model, _: setattr(model.conv1, "stride", (2, 2)),
+    "gradient hook": lambda model, _: model.conv1.weight.register_hook(lambda gradient: gradient * 2),
     "memory format": lambda model, _: model.to(memory_format=torch.channels_last),
     "optimiser state": reload_optimizer,
     "cleared state": lambda _, optimizer: optimizer.state.clear(),
@@ -110,6 +112,33 @@ CHANGES = {
 @pytest.mark.parametrize("change", CHANGES)
 def test_nothing_goes_stale(change):
     race(between=CHANGES[change])
+
+
+def test_the_attributes_of_an_accelerated_model_do_not_go_stale():
+    class Scaled(nn.Sequential):
+        def forward(self, x):
+            return super().forward(x) * self.options["gain"]
+
+    model = Scaled(tiny_resnet())
+    model.options = {"gain": 1.0}
+    race(between=lambda model, _: model.options.update(gain=2.0), model=fat.accelerate(model))
+
+
+def test_a_new_head_brings_its_classes():
+    model, (x, y) = tiny_resnet().double(), batch(8, torch.float64)
+    step = fat.make_step(model, optimizer := sgd(model))
+    step(x, y)
+    swap_head(model, optimizer)
+    assert step(x, y.fill_(5))["loss"].isfinite()
+
+
+def test_another_optimiser_is_outside_the_callers_autocast_and_has_no_spare_momentum():
+    model, seen = tiny_resnet(), []
+    optimizer = torch.optim.Adam(model.parameters())
+    optimizer.register_step_pre_hook(lambda *_: seen.append(torch.is_autocast_enabled("cpu")))
+    with torch.autocast("cpu"):
+        (step := fat.make_step(model, optimizer, "fgsm"))(*batch())
+    assert seen == [False] and len(step._update.mutated()) == 2
 
 
 SCHEDULERS = {
@@ -285,7 +314,7 @@ def test_the_cache_of_graphs_is_bounded():
     step = fat.make_step(model, sgd(model), "fgsm", precision="fp32")
     for size in range(2, 17):
         step(*batch(size))
-    assert step.captured and len(step._programs) <= 12 < step.steps
+    assert step.captured and len(step._replays) <= 12 < step.steps
 
 
 def test_a_bad_setup_is_refused():

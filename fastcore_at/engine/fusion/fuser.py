@@ -54,9 +54,12 @@ class Fuser:
     Each of `taps` rewrites a module's output.
     """
 
+    # With no __dict__, its cache is no part of the snapshot of a model that holds it.
+    __slots__ = ("_programs", "_taps", "_traces_in_a_row", "_watched", "model")
+
     def __init__(self, model: nn.Module, watched: nn.Module | None = None, taps: Taps | None = None) -> None:
         self.model, self._watched, self._taps = model, watched, taps
-        self._programs: OrderedDict[Hashable, tuple[Snapshot, Program | None]] = OrderedDict()
+        self._programs: OrderedDict[Hashable, Program | None] = OrderedDict()
         self._traces_in_a_row = 0
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -66,9 +69,8 @@ class Fuser:
         """None if this call should run the plain model."""
         if _is_transformed() or type(images) is not Tensor or not _pays(images.device, dtype):
             return None
-        snapshot = Snapshot(self.model)
         key = (
-            snapshot.key,
+            Snapshot(self.model),
             torch.is_grad_enabled(),
             torch.is_autocast_enabled("cuda" if images.is_cuda else "cpu"),
         )
@@ -77,10 +79,10 @@ class Fuser:
             self._programs.move_to_end(key)
         elif self._traces_in_a_row < _MOST_TRACES_IN_A_ROW:
             self._traces_in_a_row += 1
-            self._programs[key] = snapshot, self._build()
+            self._programs[key] = self._build()
             if len(self._programs) > _KEPT_PROGRAMS:
                 self._programs.popitem(last=False)
-        _, program = self._programs.get(key, (None, None))
+        program = self._programs.get(key)
         return program if program and program.has_parameters_of(wide_type(dtype), images.device) else None
 
     def _build(self) -> Program | None:

@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor, nn
 from torch.nn.modules import module as torch_module
 
-_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 _BOOKKEEPING = frozenset(vars(nn.Module())) - {"training", "_parameters", "_buffers", "_modules"}
 _VALUES = frozenset({bool, int, float, str, type(None)})
 _DEEPEST = 4
@@ -14,17 +14,24 @@ _DEEPEST = 4
 
 def is_intercepted(module: nn.Module) -> bool:
     """Whether calling `module` runs more than its class's forward."""
-    hooked = any(getattr(module, name) or getattr(torch_module, f"_global{name}") for name in _HOOKS)
+    hooked = any(getattr(module, name) or getattr(torch_module, f"_global{name}") for name in HOOKS)
     return hooked or "forward" in vars(module) or module._compiled_call_impl is not None
 
 
 class Snapshot:
-    """Two snapshots have equal keys when a trace of the model would be the same."""
+    """Two snapshots are equal, as are their keys, when a trace of the model would be the same."""
 
     def __init__(self, model: nn.Module) -> None:
         # While these live, no other object can take their ids.
         self._identified: list[object] = []
-        self.key = tuple(map(self._of_module, model.modules()))
+        self.modules = list(model.modules())
+        self.key = tuple(map(self._of_module, self.modules))
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Snapshot) and self.key == other.key
+
+    def __hash__(self) -> int:
+        return hash(self.key)
 
     def _of_module(self, module: nn.Module) -> tuple[object, ...]:
         attributes = [item for item in vars(module).items() if item[0] not in _BOOKKEEPING]

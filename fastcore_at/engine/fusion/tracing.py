@@ -3,19 +3,18 @@
 import builtins
 import contextlib
 import operator
-import random
 import sys
 import threading
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, fx, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from fastcore_at.engine.fusion.snapshot import Snapshot, is_intercepted
+from fastcore_at.engine.host_random import watch_draws
 
 Taps = Mapping[nn.Module, Callable[[Tensor], Tensor]]
 
@@ -171,15 +170,10 @@ def _is_timm_norm_and_activation(module: nn.Module) -> bool:
     return (type(module).__module__, type(module).__name__) == ("timm.layers.norm_act", "BatchNormAct2d")
 
 
-def _random_states() -> tuple[Any, Any]:
-    _, keys, *position = np.random.get_state()
-    return random.getstate(), (np.asarray(keys).tobytes(), position)
-
-
 @contextlib.contextmanager
 def _without_side_effects(model: nn.Module) -> Iterator[None]:
-    """Undo what a forward does to Python's state, and refuse it: the graph would never do it again."""
-    before, drawn, numpy_state = Snapshot(model), _random_states(), np.random.get_state()
+    """Undo what a forward does to the model, and refuse it: the graph would never do it again."""
+    before = Snapshot(model)
     containers: list[Any] = [vars(module) for module in model.modules()]
     containers += [
         value for fields in containers for value in fields.values() if isinstance(value, _CONTAINERS)
@@ -187,13 +181,9 @@ def _without_side_effects(model: nn.Module) -> Iterator[None]:
     contents = [container.copy() for container in containers]
     try:
         yield
-        if Snapshot(model).key != before.key:
+        if Snapshot(model) != before:
             raise UntraceableError("its forward changes its own attributes")
-        if _random_states() != drawn:
-            raise UntraceableError("its forward draws Python or NumPy random numbers")
     finally:
-        random.setstate(drawn[0])
-        np.random.set_state(numpy_state)
         for container, content in zip(containers, contents, strict=True):
             if _identities(container) != _identities(content):
                 container.clear()
@@ -208,17 +198,25 @@ def trace(model: nn.Module, watched: nn.Module | None = None, taps: Taps | None 
     if is_intercepted(model):
         raise UntraceableError("it has hooks, or its forward has been replaced")
     opaque: dict[type, str] = {}
-    while True:
+
+    def attempt() -> tuple[Root, _Tracer, fx.Graph | Exception]:
         root, tracer = Root(model), _Tracer(opaque, watched, taps or {})
         try:
             with _one_trace_at_a_time, _without_side_effects(model), _NothingComputed(), _no_type_tests():
-                graph = tracer.trace(root)
+                return root, tracer, tracer.trace(root)
         except Exception as error:
-            reason = str(error).strip().partition("\n")[0] or type(error).__name__
-            if tracer.culprit is None or tracer.culprit is model or type(tracer.culprit) in opaque:
-                raise UntraceableError(reason) from error
-            opaque[type(tracer.culprit)] = reason
-        else:
-            if taps and tracer.tapped != taps.keys():
-                raise UntraceableError("a tapped module lies inside one that is called whole")
-            return Trace(root, graph, opaque, watched is not None, tracer.watched_output)
+            return root, tracer, error
+
+    while True:
+        (root, tracer, result), draws = watch_draws(attempt)
+        if isinstance(result, fx.Graph):
+            break
+        reason = str(result).strip().partition("\n")[0] or type(result).__name__
+        if tracer.culprit is None or tracer.culprit is model or type(tracer.culprit) in opaque:
+            raise UntraceableError(reason) from result
+        opaque[type(tracer.culprit)] = reason
+    if draws:
+        raise UntraceableError("its forward draws Python or NumPy random numbers")
+    if taps and tracer.tapped != taps.keys():
+        raise UntraceableError("a tapped module lies inside one that is called whole")
+    return Trace(root, result, opaque, watched is not None, tracer.watched_output)
