@@ -50,6 +50,9 @@ def capture(
     Without `trains`, `action` takes no gradient in the model's weights.
     An error in the first, uncaptured run is raised, lack of memory too. A later one costs only the graph.
     """
+    if not all(ranks.each(graphs.has_stream())):
+        abandon(PATH, FastPathError("too many other models and steps hold graphs. Free some."))
+        return action
     if trains:
         _forget_streams(model)
     is_first = not graphs.recorded

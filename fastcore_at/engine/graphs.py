@@ -12,6 +12,7 @@ from typing import Any
 import torch
 
 from fastcore_at.engine.loops import Action
+from fastcore_at.kernels.fallback import FastPathError
 
 # PyTorch hands out this many streams in turn, and then the same ones again.
 _POOLED_STREAMS = 32
@@ -36,8 +37,14 @@ class CudaGraphs:
         """One that no other live graphs are on, or the first to go would free the others' workspace."""
         for _ in range(_POOLED_STREAMS):
             if _owners.setdefault(stream := torch.cuda.Stream(self._device), self) is self:
-                break
-        return stream
+                return stream
+        raise FastPathError(f"all {_POOLED_STREAMS} streams hold other graphs")
+
+    def has_stream(self) -> bool:
+        """Whether it can record at all."""
+        with contextlib.suppress(FastPathError):
+            return self._stream is not None
+        return False
 
     @property
     def recorded(self) -> int:

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from fastcore_at.attacks.multistep import Mode, Slope
 from fastcore_at.engine.fusion import Fuser, Purpose, Weights, accelerate, plain
 from fastcore_at.engine.loops import Loops
+from fastcore_at.engine.narrow_images import NarrowImagesInFp32
 from fastcore_at.engine.precision import LossScale
 from fastcore_at.engine.swaps import contiguous_filters, copied_statistics
 from fastcore_at.engine.taps import Tap, Taps, find_module, run_hooked
@@ -130,7 +131,7 @@ class ModelNetwork:
         if module not in self._others:
             self._others[module] = accelerate(module) if self._fuser else module
         # Its weights may change within the step.
-        with self._autocast(inputs.device, caching=False):
+        with self._autocast(inputs.device, caching=False), self._sound_weight_gradients(inputs.device):
             return at_least_fp32(self._others[module](inputs))
 
     @contextlib.contextmanager
@@ -189,6 +190,10 @@ class ModelNetwork:
         kind = "cuda" if device.type == "cuda" else "cpu"
         return torch.autocast(kind, self._dtype, enabled=self._dtype.itemsize < 4, cache_enabled=caches)
 
+    def _sound_weight_gradients(self, device: torch.device) -> contextlib.AbstractContextManager[object]:
+        is_at_risk = device.type == "cpu" and self._dtype == torch.bfloat16 and torch.is_grad_enabled()
+        return NarrowImagesInFp32() if is_at_risk else contextlib.nullcontext()
+
     def _run(
         self,
         batches: Sequence[Tensor],
@@ -204,9 +209,8 @@ class ModelNetwork:
                 results = program.run(batches, weights, purpose)
             else:
                 weights.forget_statistics()
-                results = [
-                    run_hooked(self._model, batch, self._feature_module, taps or {}) for batch in batches
-                ]
+                with contextlib.nullcontext() if attack else self._sound_weight_gradients(device):
+                    results = [self._run_plain(batch, taps or {}) for batch in batches]
         return [Output(logits_of(logits), features) for logits, features in results]
 
     def _has_fp8(self, device: torch.device) -> bool:
@@ -214,6 +218,9 @@ class ModelNetwork:
             abandon("FP8 attacks", RuntimeError("they need compute capability 8.9 or newer"))
             return False
         return self._fp8
+
+    def _run_plain(self, images: Tensor, taps: Mapping[nn.Module, Tap]) -> tuple[Tensor, Tensor | None]:
+        return run_hooked(self._model, images, self._feature_module, taps)
 
 
 @contextlib.contextmanager

@@ -3,14 +3,17 @@
 import contextlib
 import gc
 import itertools
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 
 from fastcore_at.engine import graphs as module
+from fastcore_at.engine.capture import capture
 from fastcore_at.engine.graphs import CudaGraphs
 from fastcore_at.engine.trials import PeakMemory
+from fastcore_at.kernels.fallback import FastPathError
 
 DEVICE = torch.device("cuda", 0)
 
@@ -127,10 +130,15 @@ def test_the_peak_counts_new_memory_while_it_lives():
 
 def test_passing_graphs_never_take_the_stream_of_lasting_ones(monkeypatch):
     pool = itertools.cycle(range(32))
+    monkeypatch.setattr(module, "_owners", weakref.WeakValueDictionary())
     monkeypatch.setattr(torch.cuda, "Stream", lambda device: next(pool))
     training = CudaGraphs(DEVICE)
     own = training._stream
     assert {CudaGraphs(DEVICE)._stream for _ in range(100)} == set(range(32)) - {own}
+    others = [CudaGraphs(DEVICE) for _ in range(31)]
+    assert all(graphs.has_stream() for graphs in others)
+    with pytest.raises(FastPathError, match="too many other models"):
+        capture(print, [], torch.nn.Identity(), CudaGraphs(DEVICE))
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])

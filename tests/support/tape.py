@@ -61,6 +61,9 @@ class TapeGraphs:
     def __init__(self):
         self.recorded = 0
 
+    def has_stream(self):
+        return True
+
     def clear(self):
         """A tape's memory goes with its replay."""
 
