@@ -10,7 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 
 from fastcore_at.engine.fusion import plain
-from fastcore_at.engine.fusion.snapshot import HOOKS, Snapshot
+from fastcore_at.engine.fusion.snapshot import Snapshot, own_hooks
 from fastcore_at.kernels.fallback import FastPathError
 
 # Most of a module's fields. Asking whether each is a tensor would slow every step.
@@ -78,9 +78,9 @@ def describe(model: nn.Module) -> Hashable:
     snapshot = Snapshot(plain(model))
     facts: list[object] = [snapshot]
     for module in snapshot.modules:
-        fields = vars(module)
-        facts += [number for table in HOOKS for number in fields[table]]
-        for value in (*fields.values(), *module._buffers.values(), *module._parameters.values()):
-            if type(value) not in _PLAIN and isinstance(value, Tensor):
+        facts += map(tuple, own_hooks(module))
+        loose = [value for value in vars(module).values() if type(value) not in _PLAIN]
+        for value in (*loose, *module._buffers.values(), *module._parameters.values()):
+            if value is not None and isinstance(value, Tensor):
                 facts += value.data_ptr(), value.stride(), value.requires_grad, *(value._backward_hooks or ())
     return tuple(facts)

@@ -1,20 +1,23 @@
 """The Python state of a model, all of which a trace freezes: structure, modes, hooks and attributes."""
 
+import operator
 from collections.abc import Hashable
 from typing import Any
 
 from torch import Tensor, nn
 from torch.nn.modules import module as torch_module
 
-HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
-_BOOKKEEPING = frozenset(vars(nn.Module())) - {"training", "_parameters", "_buffers", "_modules"}
+_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+own_hooks = operator.attrgetter(*_HOOKS)
+_global_hooks = operator.attrgetter(*(f"_global{name}" for name in _HOOKS))
+_BOOKKEEPING = frozenset(vars(nn.Module())) - {"training"}
 _VALUES = frozenset({bool, int, float, str, type(None)})
 _DEEPEST = 4
 
 
 def is_intercepted(module: nn.Module) -> bool:
     """Whether calling `module` runs more than its class's forward."""
-    hooked = any(getattr(module, name) or getattr(torch_module, f"_global{name}") for name in HOOKS)
+    hooked = any(own_hooks(module)) or any(_global_hooks(torch_module))
     return hooked or "forward" in vars(module) or module._compiled_call_impl is not None
 
 
@@ -34,19 +37,18 @@ class Snapshot:
         return hash(self.key)
 
     def _of_module(self, module: nn.Module) -> tuple[object, ...]:
-        attributes = [item for item in vars(module).items() if item[0] not in _BOOKKEEPING]
-        state = tuple(
-            (name, self._of_tensors(value) if name in ("_parameters", "_buffers") else self._of(value, 0))
-            for name, value in attributes
-        )
-        return self._of(module, 0), type(module), is_intercepted(module), state
-
-    @staticmethod
-    def _of_tensors(tensors: Any) -> Hashable:
-        return tuple(
-            (name, None if nn.parameter.is_lazy(t) else getattr(t, "shape", None))
-            for name, t in tensors.items()
-        )
+        """Runs for each layer at each step, so the common cases make no call."""
+        state: list[object] = [id(module), type(module), is_intercepted(module)]
+        for name, value in vars(module).items():
+            if name not in _BOOKKEEPING:
+                kind = type(value)
+                is_plain = kind in _VALUES or (kind is tuple and _VALUES.issuperset(map(type, value)))
+                state += name, value if is_plain else self._of(value, 0)
+        for name, child in module._modules.items():
+            state += name, id(child)
+        for name, tensor in (*module._parameters.items(), *module._buffers.items()):
+            state += name, None if tensor is None or nn.parameter.is_lazy(tensor) else tensor.shape
+        return tuple(state)
 
     def _of(self, value: Any, depth: int) -> Hashable:
         if type(value) in _VALUES:
