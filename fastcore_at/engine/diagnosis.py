@@ -64,6 +64,7 @@ def _kernel_calls(x: torch.Tensor) -> dict[str, Callable[[], object]]:
         "sign_step": lambda: kernels.sign_step(near, slope, x, 0.01, 0.02),
         "l2_step": lambda: kernels.l2_step(near, slope, x, 0.1, 0.5),
         "project": lambda: [kernels.project(near, x, 0.01, norm) for norm in ("linf", "l2")],
+        "plane_step": lambda: kernels.plane_step(x, slope, slope[:, 0, 0, 0]),
         "bernoulli_init": lambda: kernels.bernoulli_init(x, 0.02),
         "uniform_init": lambda: kernels.uniform_init(x, 0.02),
         "normal_init": lambda: kernels.normal_init(x, 0.02),
