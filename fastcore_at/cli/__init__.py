@@ -6,7 +6,7 @@ import typer
 
 from fastcore_at import heap
 from fastcore_at.cli import evaluate, export, info, pack, report, sweep, train
-from fastcore_at.errors import FastcoreError
+from fastcore_at.errors import describe
 
 app = typer.Typer(
     help="Adversarial training on fused Triton kernels, one CUDA graph a step.",
@@ -30,9 +30,12 @@ def main(args: list[str] | None = None) -> None:
     heap.keep_freed_memory()
     try:
         app(args, prog_name="fastcore-at")
-    except (FastcoreError, OSError) as error:
-        sys.exit(f"error: {error}")
-    except (MemoryError, RuntimeError) as error:
-        if not isinstance(error, MemoryError) and type(error).__name__ != "OutOfMemoryError":
+    except SystemExit as ending:
+        # typer turns Ctrl-C into a silent exit.
+        if ending.code == 130:
+            print(f"error: {describe(KeyboardInterrupt())}", file=sys.stderr)
+        raise
+    except Exception as error:
+        if (words := describe(error)) is None:
             raise
-        sys.exit(f"error: out of memory. Try a smaller --batch-size. {str(error).partition('. GPU')[0]}")
+        sys.exit(f"error: {words}")

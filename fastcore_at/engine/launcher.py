@@ -16,7 +16,7 @@ import torch
 from torch import distributed
 
 from fastcore_at.engine.precision import choose_device
-from fastcore_at.engine.ranks import ALONE, Ranks
+from fastcore_at.engine.ranks import ALONE, RankLost, Ranks
 from fastcore_at.errors import InputError
 
 logger = logging.getLogger("fastcore_at")
@@ -67,10 +67,18 @@ def joined(device: torch.device) -> Iterator[Ranks]:
         except (ValueError, distributed.DistError) as error:
             raise InputError(f"RANK and WORLD_SIZE are set, but the job cannot be joined: {error}") from error
         atexit.register(_leave)
-    ranks, level = Ranks(distributed.group.WORLD), logger.level
+    try:
+        ranks, level, beats = (
+            Ranks(distributed.group.WORLD),
+            logger.level,
+            _beat_group(distributed.group.WORLD),
+        )
+    except RuntimeError as error:
+        atexit.unregister(_leave)
+        raise RankLost(f"The ranks could not meet, as when one dies while it starts: {error}") from error
     logger.setLevel(level if ranks.leads else logging.ERROR)
     try:
-        with _watching(ranks):
+        with _watching(ranks, beats):
             yield ranks
             ranks.most(0)
     except BaseException:
@@ -94,9 +102,9 @@ def _beat_group(world: Any) -> Any:
 
 
 @contextlib.contextmanager
-def _watching(ranks: Ranks) -> Iterator[None]:
+def _watching(ranks: Ranks, group: Any) -> Iterator[None]:
     """NCCL's own watchdog does not see into a replay, which would wait for a dead rank for ever."""
-    group, leaving = _beat_group(distributed.group.WORLD), threading.Event()
+    leaving = threading.Event()
 
     def watch() -> None:
         lost, gone = "Another rank has died, or cannot be reached", torch.tensor(-1, device="cpu")
@@ -106,7 +114,9 @@ def _watching(ranks: Ranks) -> Iterator[None]:
                 distributed.all_reduce(gone, distributed.ReduceOp.MAX, group)
             lost = f"Rank {int(gone)} has stopped"
         if not leaving.wait(_GRACE_SECONDS):
-            print(f"error: {lost}. Its own output says why.", file=sys.stderr, flush=True)
+            with contextlib.suppress(OSError):
+                advice = "Its own output says why. The same command resumes from the last save."
+                print(f"error: {lost}. {advice}", file=sys.stderr, flush=True)
             os._exit(1)
 
     thread = threading.Thread(target=watch, name="fastcore-at ranks", daemon=True)

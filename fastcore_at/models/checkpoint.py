@@ -1,11 +1,16 @@
 """Checkpoints: safetensors files that say which model they fill."""
 
+import contextlib
 import dataclasses
+import hashlib
 import json
+import math
+import os
+import zlib
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import safetensors
 import safetensors.torch
@@ -14,13 +19,19 @@ from torch import Tensor, nn
 
 from fastcore_at import plugins
 from fastcore_at.errors import InputError
-from fastcore_at.files import check_version, replacing
+from fastcore_at.files import check_version, replacing, require
 from fastcore_at.models.normalization import Normalization
 from fastcore_at.models.zoo import is_factory
+from fastcore_at.options import Count, NonNegative, Positive
 
 FORMAT_VERSION = 1
 OWN_MODULE = "<your own module>"
 _METADATA_KEY = "fastcore_at"
+_MOST_CLASSES, _MOST_IMAGE_VALUES = 2**20, 2**26
+_REMEDY = "Put back a copy, or delete it and run the command that wrote it again."
+_SCORES = {"split": str | None, "samples": Count | None, "balanced": bool | None} | dict.fromkeys(
+    ("clean", "fgsm", "pgd-10"), float | None
+)
 
 
 @dataclass(frozen=True)
@@ -30,18 +41,18 @@ class Card:
     model: str
     model_digest: str
     """Of the file that holds a MODULE:FACTORY."""
-    num_classes: int
+    num_classes: Count
     class_names: list[str]
-    shape: list[int]
+    shape: list[Count]
     mean: list[float]
-    std: list[float]
-    eps: float
-    norm: str
+    std: list[Positive]
+    eps: NonNegative
+    norm: Literal["linf", "l2"]
     method: str
     trained_on: str
     """The fingerprint of the training file."""
     weights: str = "live"
-    epoch: float = 0
+    epoch: NonNegative = 0
     validation: dict[str, Any] = dataclasses.field(default_factory=dict)
 
 
@@ -54,30 +65,64 @@ def write_tensors(path: Path, tensors: Mapping[str, Tensor], facts: Mapping[str,
         name: tensor.detach().to("cpu", memory_format=torch.contiguous_format, copy=True).contiguous()
         for name, tensor in tensors.items()
     }
-    metadata = {_METADATA_KEY: json.dumps({"format_version": FORMAT_VERSION, **facts})}
+    facts = {"format_version": FORMAT_VERSION, **facts}
+    checksums = [_facts_checksum(facts), _tensors_checksum(copies)]
+    metadata = {_METADATA_KEY: json.dumps({**facts, "checksums": checksums})}
     with replacing(path) as partial:
         partial.write_bytes(safetensors.torch.save(copies, metadata))
 
 
+def _facts_checksum(facts: Mapping[str, Any]) -> int:
+    return zlib.crc32(json.dumps(facts).encode())
+
+
+def _tensors_checksum(tensors: Mapping[str, Tensor]) -> int:
+    """safetensors has none, and would read a flipped bit as a weight."""
+    checksum = 0
+    for name, tensor in sorted(tensors.items()):
+        checksum = zlib.crc32(f"{name} {tensor.dtype} {list(tensor.shape)}".encode(), checksum)
+        if tensor.numel():
+            checksum = zlib.crc32(
+                tensor.as_strided([tensor.numel()], [1]).view(torch.uint8).numpy(), checksum
+            )
+    return checksum
+
+
+def _opened(path: Path) -> Any:
+    # safetensors calls every file that it cannot open missing, and would wait on a pipe.
+    if path.exists() and not path.is_file():
+        raise InputError(f"{path} is not a plain file.")
+    path.open("rb").close()
+    return safetensors.safe_open(path, "pt")
+
+
 def read_tensors(path: Path, facts_only: bool = False) -> tuple[dict[str, Tensor], dict[str, Any]]:
     try:
-        with safetensors.safe_open(path, "pt") as file:
-            facts = json.loads((file.metadata() or {})[_METADATA_KEY])
-            check_version(path, facts.pop("format_version"), FORMAT_VERSION)
-            names = [] if facts_only else file.keys()
+        with _opened(path) as file:
+            text, names = (file.metadata() or {}).get(_METADATA_KEY), [] if facts_only else file.keys()
             # Copies, so that nothing points into a file that a later save replaces.
-            return {name: file.get_tensor(name).clone() for name in names}, facts
-    except (safetensors.SafetensorError, json.JSONDecodeError) as error:
-        raise InputError(f"{path} is cut short, or is not a safetensors file: {error}") from error
-    except KeyError:
-        raise InputError(
-            f"{path} was not written by fastcore-at, so it does not say what it holds."
-        ) from None
+            tensors = {name: file.get_tensor(name).clone() for name in names}
+    except safetensors.SafetensorError as error:
+        raise InputError(f"{path} is cut short, or is not a safetensors file ({error}). {_REMEDY}") from error
+    if text is None:
+        raise InputError(f"{path} was not written by fastcore-at, so it does not say what it holds.")
+    try:
+        facts = json.loads(text)
+        # The format allows a file without them.
+        of_facts, of_tensors = facts.pop("checksums", (None, None))
+        is_whole = of_facts in (None, _facts_checksum(facts))
+        version = facts.pop("format_version")
+    except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
+        is_whole = False
+    if not is_whole or not (facts_only or of_tensors in (None, _tensors_checksum(tensors))):
+        raise InputError(f"{path} is damaged: it has changed since it was written. {_REMEDY}")
+    check_version(path, version, FORMAT_VERSION)
+    return tensors, facts
 
 
 def is_ours(path: Path) -> bool:
     try:
-        with safetensors.safe_open(path, "pt") as file:
+        with _opened(path) as file:
             return _METADATA_KEY in (file.metadata() or {})
     except safetensors.SafetensorError:
         return False
@@ -90,11 +135,28 @@ def save_checkpoint(path: Path, state: Mapping[str, Tensor], card: Card) -> None
 def read_checkpoint(path: Path, facts_only: bool = False) -> tuple[dict[str, Tensor], Card]:
     state, facts = read_tensors(path, facts_only)
     try:
-        return state, Card(**facts)
+        card = Card(**facts)
+        require(card, Card)
+        require(card.validation, _SCORES)
     except TypeError:
         raise InputError(
             f"{path} is not a model checkpoint. Use best.safetensors or last.safetensors."
         ) from None
+    if not _is_possible(card):
+        raise InputError(
+            f"{path} describes an impossible model. The limits are {_MOST_CLASSES:,} classes "
+            f"and {_MOST_IMAGE_VALUES:,} values in an image, with a mean and std that suit it."
+        )
+    return state, card
+
+
+def _is_possible(card: Card) -> bool:
+    return (
+        card.num_classes <= _MOST_CLASSES
+        and len(card.shape) == 3
+        and math.prod(card.shape) <= _MOST_IMAGE_VALUES
+        and len(card.mean) == len(card.std) in (0, 1, card.shape[0])
+    )
 
 
 def find_checkpoint(source: str | Path, which: str = "best") -> Path:
@@ -115,6 +177,25 @@ def with_normalization(model: nn.Module, card: Card) -> nn.Module:
     return Normalization(tuple(card.mean), tuple(card.std)).around(model)
 
 
+def _mark(name: str, source: Path) -> Path:
+    """Exists if this user has trained with the file as it is now. Nothing in a run's folder can prove that:
+    whoever wrote the folder could put a file beside it, and the file's hash into it.
+    """
+    usual = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "fastcore-at")
+    key = hashlib.sha256(ascii([name, str(source.resolve()), plugins.digest(source)]).encode()).hexdigest()
+    return Path(os.environ.get("FASTCORE_AT_CACHE") or usual, "trained", key)
+
+
+def trust(name: str) -> str:
+    """Let checkpoints import the model that the user has named. Returns the card's `model_digest`."""
+    if not is_factory(name) or (source := plugins.local_source(name)) is None:
+        return ""
+    # Without the mark, the user only has to name the model again.
+    with contextlib.suppress(OSError):
+        _mark(name, source).mkdir(parents=True, exist_ok=True)
+    return plugins.digest(source)
+
+
 def trusted_name(path: Path, card: Card) -> str:
     """A checkpoint is data: it may only name code that is yours, and unchanged since it trained."""
     if card.model == OWN_MODULE:
@@ -123,10 +204,12 @@ def trusted_name(path: Path, card: Card) -> str:
         )
     if is_factory(card.model):
         source = plugins.local_source(card.model)
-        came_with_it = source is not None and path.resolve().parent in source.resolve().parents
-        if source is None or came_with_it or plugins.digest(source) != card.model_digest:
+        if not (
+            source and plugins.digest(source) == card.model_digest and _mark(card.model, source).exists()
+        ):
             raise InputError(
-                f"{path} was trained with {card.model}, which is not in the working folder as it was then. "
-                f"To import and run that code, pass --model {card.model}, or model= in Python."
+                f"{path} was trained with {card.model}, which is not a file in the working folder that you "
+                f"have trained with as it is now. If you trust that code, pass --model {card.model}, "
+                "or model= in Python."
             )
     return card.model

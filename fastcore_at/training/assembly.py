@@ -6,7 +6,6 @@ import torch
 from torch import nn
 from torch.nn.modules.batchnorm import _NormBase
 
-from fastcore_at import plugins
 from fastcore_at.engine.engine import Engine
 from fastcore_at.engine.layout import probe
 from fastcore_at.engine.muon import Muon
@@ -16,7 +15,7 @@ from fastcore_at.errors import InputError
 from fastcore_at.loaders import Data
 from fastcore_at.loaders.feeds import Choice, choose_loader, open_feed
 from fastcore_at.loaders.training_feed import TrainingFeed
-from fastcore_at.models.checkpoint import Card, with_normalization
+from fastcore_at.models.checkpoint import Card, trust, with_normalization
 from fastcore_at.models.initialization import start_as_identity, whiten_stem
 from fastcore_at.models.zoo import is_factory
 from fastcore_at.training.feeding import Feeding
@@ -109,10 +108,9 @@ def _optimizer(model: nn.Module, settings: Settings) -> torch.optim.Optimizer:
 
 def _card(job: Job, data: Data, classes: int) -> Card:
     settings = job.settings
-    source = plugins.local_source(settings.model) if is_factory(settings.model) else None
     return Card(
         model=settings.model,
-        model_digest=plugins.digest(source) if source else "",
+        model_digest=trust(settings.model),
         num_classes=data.num_classes if is_factory(settings.model) else classes,
         class_names=list(data.class_names or ()),
         shape=list(data.shape),

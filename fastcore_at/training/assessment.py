@@ -12,7 +12,7 @@ import fastcore_at
 from fastcore_at.attacks import DEFAULT_EPS
 from fastcore_at.engine.launcher import joined, own_device
 from fastcore_at.engine.ranks import Ranks
-from fastcore_at.errors import InputError
+from fastcore_at.errors import InputError, if_memory_runs_out
 from fastcore_at.evaluation import Progress, attack_names, evaluate, reference
 from fastcore_at.evaluation.protocol import Protocol, read_protocol
 from fastcore_at.evaluation.suites import REFERENCE
@@ -20,6 +20,7 @@ from fastcore_at.models.checkpoint import Card
 from fastcore_at.options import convert_all, option_types
 from fastcore_at.training import results
 from fastcore_at.training.images import for_scoring
+from fastcore_at.training.interrupts import TERMINATIONS, Stopped, deferred_signals
 from fastcore_at.training.subject import Subject, open_subject
 
 logger = logging.getLogger("fastcore_at")
@@ -40,7 +41,7 @@ def assess(
     Under torchrun the ranks divide the samples, and rank 0 stores the result.
     """
     device = own_device(options.pop("device", "auto"))
-    with joined(device) as ranks:
+    with joined(device) as ranks, if_memory_runs_out("Lower --batch-size, or --samples."):
         return _assess(
             source, attacks, out, save_examples, on_progress, {**options, "device": str(device)}, ranks
         )
@@ -77,16 +78,24 @@ def _assess(
         results.make_writable(save_examples.parent)
     if place and place.progress(keep).exists():
         logger.warning("Resuming from %s.", place.progress(keep))
-    result = evaluate(
-        subject.model,
-        *for_scoring(subject.images),
-        names,
-        **protocol,
-        keep_examples=keep,
-        resume=place.progress(keep) if place else None,
-        on_progress=on_progress,
-        ranks=ranks,
-    )
+    # Ctrl-C needs no help: the evaluation saves its progress on any exception.
+    with deferred_signals(logger.warning, TERMINATIONS) as signals:
+
+        def show(progress: Progress) -> None:
+            if signals:
+                raise Stopped("Stopped and saved. The same command goes on." if place else "Stopped.")
+            on_progress(progress)
+
+        result = evaluate(
+            subject.model,
+            *for_scoring(subject.images),
+            names,
+            **protocol,
+            keep_examples=keep,
+            resume=place.progress(keep) if place else None,
+            on_progress=show,
+            ranks=ranks,
+        )
     report = {
         "format_version": results.FORMAT_VERSION,
         **result.to_dict(),

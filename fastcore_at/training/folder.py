@@ -11,11 +11,25 @@ from typing import Any
 import filelock
 
 from fastcore_at.errors import InputError
-from fastcore_at.files import write_text
-from fastcore_at.models.checkpoint import Card, read_checkpoint
+from fastcore_at.files import parsing, remove_leftovers, require, write_text
+from fastcore_at.models.checkpoint import Card, read_checkpoint, read_tensors
+from fastcore_at.options import option_types
 from fastcore_at.reporting.manifest import MANIFEST
 from fastcore_at.training.config_file import FORMAT_VERSION, read_config
-from fastcore_at.training.settings import INCIDENTAL
+from fastcore_at.training.settings import INCIDENTAL, Settings
+
+_REMEDY = "Put back a copy, or delete it: the run's `train` command restores it from resume.safetensors."
+# The model's hash is the file's last line, so a cut shows wherever it is.
+_IN_EVERY_CONFIG = {
+    **dict.fromkeys(("method", "model", "data", "val_data", "test_data", "select_on"), str),
+    **dict.fromkeys(("seed", "epochs", "image_size"), int),
+    "eps": float | None,
+    "norm": str | None,
+    "identity": {"data": str, "model": str},
+}
+_NUMBERS = dict[str, float | None]
+_IN_EVERY_ROW = {"epoch": int, "seconds": float, "train": _NUMBERS, "attack_success_rate": float}
+_IN_EVERY_ROW |= {"hardware": str | None, "peak_memory": float | None, "start_up_seconds": float | None}
 
 
 @dataclass(frozen=True)
@@ -39,13 +53,25 @@ class Run:
         return self.path / f"{name}.safetensors"
 
     @property
+    def tensor_files(self) -> list[Path]:
+        return [self.tensors_path(name) for name in ("best", "last", "resume")]
+
+    @property
+    def files(self) -> list[Path]:
+        return [self.config_path, self.metrics_path, *self.tensor_files]
+
+    @property
     def config(self) -> dict[str, Any]:
-        return read_config(self.config_path)
+        if not self.config_path.exists():
+            raise InputError(f"{self.path} has no config.toml, so it is not a run.")
+        with parsing(self.config_path, _REMEDY):
+            return _checked(read_config(self.config_path))
 
     @property
     def history(self) -> list[dict[str, Any]]:
         """One row for each finished epoch."""
-        return [json.loads(line) for line in self.metrics_path.read_text(encoding="utf-8").splitlines()]
+        with parsing(self.metrics_path, _REMEDY):
+            return checked_rows(list(map(json.loads, self.metrics_path.read_bytes().splitlines())))
 
     @property
     def best(self) -> Card:
@@ -56,17 +82,40 @@ class Run:
         return read_checkpoint(self.tensors_path("last"), facts_only=True)[1]
 
 
+def _checked(config: dict[str, Any]) -> dict[str, Any]:
+    require(config, _IN_EVERY_CONFIG)
+    require(config, {key: kind for key, kind in option_types(Settings).items() if key in config})
+    return config
+
+
+def checked_rows(rows: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """Raises what `parsing` catches, unless these are a run's."""
+    for row in rows:
+        require(row, _IN_EVERY_ROW)
+        scores = row.get("validation", {})
+        require([row.get("watch", {}), scores.get("live", {}), scores.get("average", {})], list[_NUMBERS])
+        require(row.get("method", {}), dict)
+    return rows
+
+
 def stored_config(run: Run) -> dict[str, Any] | None:
-    """The settings of the run that is already in the folder, if there is one."""
+    """The settings that the folder is tied to. A run that ended before it had saved anything ties none."""
     if run.path.exists() and not run.path.is_dir():
         raise InputError(f"{run.path} is a file. A run needs a folder.")
     if (run.path / MANIFEST).exists():
         raise InputError(f"{run.path} holds a sweep. Choose another --out.")
-    if run.config_path.exists() and "identity" in (config := run.config):
-        return config
-    for path in (run.config_path, run.metrics_path, *map(run.tensors_path, ("best", "last", "resume"))):
-        if path.exists():
-            raise InputError(f"{run.path} is not a run, and training would overwrite its {path.name}.")
+    found, resume = [path for path in run.files if path.exists()], run.tensors_path("resume")
+    if run.config_path in found and any(path in found for path in run.tensor_files):
+        return run.config
+    if resume in found and (config := read_tensors(resume, facts_only=True)[1].get("config")):
+        with parsing(resume, "Delete it."):
+            return _checked(config)
+    if run.config_path in found and "identity" in read_config(run.config_path):
+        return run.config if run.metrics_path in found and run.history else None
+    if found:
+        raise InputError(
+            f"{run.path} is not a run: training would overwrite its {found[0].name}. Choose another --out."
+        )
     return None
 
 
@@ -100,18 +149,21 @@ def locked(run: Run) -> Iterator[None]:
     try:
         lock = filelock.FileLock(run.path / ".lock").acquire(blocking=False)
     except filelock.Timeout:
-        raise InputError(f"Another process is training in {run.path}.") from None
+        raise InputError(
+            f"Another process is training in {run.path}. Stop it, or choose another --out."
+        ) from None
     with lock:
-        for leftover in run.path.glob(".*.safetensors.*.partial"):
-            leftover.unlink()
+        for path in run.files:
+            remove_leftovers(path)
         yield
 
 
 def write_history(run: Run, rows: Sequence[Mapping[str, Any]]) -> None:
-    write_text(
-        run.metrics_path,
-        "".join(json.dumps({"format_version": FORMAT_VERSION, **row}) + "\n" for row in rows),
-    )
+    """Leaves the file alone if it holds these rows already."""
+    text = "".join(json.dumps({"format_version": FORMAT_VERSION, **row}) + "\n" for row in rows)
+    path = run.metrics_path
+    if not (path.is_file() and path.stat().st_size == len(text) and path.read_bytes() == text.encode()):
+        write_text(path, text)
 
 
 def finite_or_none(value: float) -> float | None:

@@ -1,41 +1,52 @@
-"""Turns SIGTERM and Ctrl-C into a request, so that a run stops between steps and saves."""
+"""Turns SIGTERM, SIGHUP and Ctrl-C into a request, so that a run stops between steps and saves."""
 
 import contextlib
 import signal
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from types import FrameType
 
 from fastcore_at.engine.ranks import Ranks
+from fastcore_at.errors import FastcoreError
 
+TERMINATIONS = (signal.SIGTERM, signal.SIGHUP)
 _POLL_SECONDS, _MOST_STEPS_BETWEEN_POLLS = 0.5, 64
 
 
+class Stopped(FastcoreError):
+    """A signal ended the work early."""
+
+
 @contextlib.contextmanager
-def deferred_signals() -> Iterator[list[int]]:
-    """Yield the list of signals received. At the end the first is raised again, for its usual handler."""
+def deferred_signals(
+    say: Callable[[str], None], numbers: Sequence[int] = (*TERMINATIONS, signal.SIGINT)
+) -> Iterator[list[int]]:
+    """Yield the list of signals received. The block answers one by saving, and raising `Stopped`.
+
+    That is said, and the first signal then goes to its usual handler. A second Ctrl-C does not wait.
+    """
     received: list[int] = []
-    if threading.current_thread() is not threading.main_thread():
-        yield received
-        return
 
     def note(number: int, frame: FrameType | None) -> None:
         if number == signal.SIGINT and number in received:
             raise KeyboardInterrupt
         received.append(number)
 
-    handled = [
-        number for number in (signal.SIGTERM, signal.SIGINT) if signal.getsignal(number) != signal.SIG_IGN
-    ]
+    is_main, stopped = threading.current_thread() is threading.main_thread(), None
+    handled = [number for number in numbers if is_main and signal.getsignal(number) != signal.SIG_IGN]
     before = {number: signal.signal(number, note) for number in handled}
     try:
         yield received
+    except Stopped as stop:
+        say(str(stopped := stop))
     finally:
         for number, handler in before.items():
             signal.signal(number, handler or signal.SIG_DFL)
     if received:
         signal.raise_signal(received[0])
+    if stopped:
+        raise stopped
 
 
 class Poll:

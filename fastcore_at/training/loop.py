@@ -1,6 +1,8 @@
 """The epoch loop: steps, validation, checkpoints and the watch."""
 
+import contextlib
 import dataclasses
+import functools
 import time
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
@@ -9,13 +11,13 @@ from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
 from fastcore_at.engine.averaging import is_warm
-from fastcore_at.errors import FastcoreError
-from fastcore_at.models.checkpoint import Card, save_checkpoint
+from fastcore_at.errors import FastcoreError, InputError, if_memory_runs_out
+from fastcore_at.models.checkpoint import Card, read_checkpoint, save_checkpoint
 from fastcore_at.training import validation
 from fastcore_at.training.board import Board
 from fastcore_at.training.feeding import Feeding
 from fastcore_at.training.folder import Run, finite_or_none, write_history
-from fastcore_at.training.interrupts import Poll, deferred_signals
+from fastcore_at.training.interrupts import Poll, Stopped, deferred_signals
 from fastcore_at.training.progress import Display, Pace, clock, training_summary
 from fastcore_at.training.settings import Settings
 from fastcore_at.training.state import State
@@ -24,14 +26,11 @@ from fastcore_at.training.validation import ROBUST, WATCHED, Validator
 
 # An epoch's end is saved too, unless saving would take over this share of the time.
 _SAVING_SHARE = 0.03
+_ANOTHER_OUT = "A run that has saved keeps its settings, so other ones need another --out."
 
 
 class Diverged(FastcoreError):
     """The weights are no longer finite."""
-
-
-class Stopped(FastcoreError):
-    """A signal ended the run early."""
 
 
 def scores_text(scores: Mapping[str, Any]) -> str:
@@ -41,6 +40,16 @@ def scores_text(scores: Mapping[str, Any]) -> str:
 def _watch(scores: Mapping[str, float], pgd: str, samples: int | None) -> dict[str, Any]:
     steps = int(pgd.removeprefix("pgd-"))
     return {"single_step": scores["fgsm"], "pgd": scores[pgd], "pgd_steps": steps, "samples": samples}
+
+
+def _stored_best(run: Run) -> tuple[float, dict[str, Any]] | None:
+    """Read whole, so that a damaged one shows now, and not once the run is over."""
+    if not (path := run.tensors_path("best")).exists():
+        return None
+    card = read_checkpoint(path)[1]
+    if not card.validation.keys() >= {"clean", ROBUST}:
+        raise InputError(f"{path} has no scores, so it is not this run's. Move it away.")
+    return card.epoch, card.validation
 
 
 class Loop:
@@ -60,9 +69,7 @@ class Loop:
         self._engine, self._validator, self._display = state.engine, validator, display
         self._feeding, self._timetable, self._ranks = feeding, feeding.timetable, state.engine.ranks
         # The checkpoint is the record of its own score, so a crash between two writes cannot part them.
-        self._best = self._ranks.lead(
-            lambda: (run.best.epoch, run.best.validation) if run.tensors_path("best").exists() else None
-        )
+        self._best = self._ranks.lead(lambda: _stored_best(run))
         self._poll = Poll(self._ranks)
         self._usage = Usage(self._engine.device, self._ranks.world)
         self._board = Board(run, settings.tensorboard and self._ranks.leads)
@@ -72,19 +79,18 @@ class Loop:
     def train(self, on_first_step: Callable[[], None]) -> None:
         settings, log = self._settings, self._state.log
         self._after_step = on_first_step
-        with self._board.opened(log.rows), deferred_signals() as self._signals:
-            try:
-                with self._display.showing(
-                    Pace(self._timetable.total, settings.epochs, settings.validations or 1)
-                ):
-                    while len(log.rows) < settings.epochs:
-                        self._train_epoch(len(log.rows))
-                        self._close_epoch(len(log.rows) + 1)
-                return
-            except Stopped as stop:
-                self._display.say(str(stop))
-                stopped = stop
-        raise stopped
+        if self._best is None and any("validation" in row for row in log.rows):
+            self._display.say("best.safetensors is gone, so only later epochs compete for it.", alarm=True)
+        pace = Pace(self._timetable.total, settings.epochs, settings.validations or 1)
+        with (
+            deferred_signals(self._display.say) as self._signals,
+            self._board.opened(log.rows),
+            self._display.showing(pace),
+            if_memory_runs_out(f"Lower --batch-size, or stream the data with --loader torch. {_ANOTHER_OUT}"),
+        ):
+            while len(log.rows) < settings.epochs:
+                self._train_epoch(len(log.rows))
+                self._close_epoch(len(log.rows) + 1)
 
     def _train_epoch(self, epoch: int) -> None:
         engine, state, timetable = self._engine, self._state, self._timetable
@@ -132,13 +138,14 @@ class Loop:
             "start_up_seconds": engine.start_up_seconds,
             **({"method": log.review} if log.review else {}),
         }
-        speed = f"{int(engine.metrics.samples) / log.epoch_seconds:,.0f} img/s"
+        speed = f"{int(engine.metrics.samples) / max(log.epoch_seconds, 1e-9):,.0f} img/s"
         line = f"epoch {epochs_done}/{self._settings.epochs}  loss {means['loss']:.3f}"
         line += f"  {training_summary(means)}  {speed}"
         if failures := self._feeding.failures():
             row["replaced_images"] = list(failures.values())
             line += f"  {len(failures)} unreadable images replaced"
-        row |= self._usage.read() | self._inspect(epochs_done)
+        with if_memory_runs_out(f"Lower --set val_samples, or --batch-size. {_ANOTHER_OUT}"):
+            row |= self._usage.read() | self._inspect(epochs_done)
         if "validation" in row:
             scored = (name for name in ("live", "average") if name in row["validation"])
             line += "".join(f" | {name}: {scores_text(row['validation'][name])}" for name in scored)
@@ -157,11 +164,12 @@ class Loop:
                 "but not ten. The best checkpoint so far is kept.",
                 alarm=True,
             )
-        self._ranks.lead(lambda: write_history(self._run, log.rows))
-        self._board.add(row)
         cheap = self._saving_seconds <= _SAVING_SHARE * (time.perf_counter() - self._saved_at)
         if all(self._ranks.each(cheap)) or epochs_done == self._settings.epochs:
             self._save()
+        # After the save: a report takes the last row to mean that the checkpoints are final.
+        self._ranks.lead(lambda: write_history(self._run, log.rows))
+        self._board.add(row)
 
     def _inspect(self, epochs_done: int) -> dict[str, Any]:
         """A quick look for a collapse, or a full validation: when one is due, or to confirm a first alarm."""
@@ -190,19 +198,19 @@ class Loop:
             kind: self._validator.score(self._weights(kind), attacks[kind], None, self._between_batches)
             for kind in (["live", "average"] if int(self._engine.average_updates) else ["live"])
         }
-        samples, strictly, epoch = (
-            how["samples"],
-            self._settings.select_on == "test",
-            len(self._state.log.rows) + 1,
-        )
+        strictly, epoch = self._settings.select_on == "test", len(self._state.log.rows) + 1
+        beats, kind = functools.partial(validation.beats, samples=how["samples"]), "live"
         # Only an average that still lags pays in clean accuracy for its lead.
-        kind = validation.better_of(scores, samples, strictly or self._average_is_warm())
+        if "average" in scores and beats(
+            scores["average"], scores["live"], strictly=strictly or self._average_is_warm(), same_epoch=True
+        ):
+            kind = "average"
         # After a crash, epochs that the best has already beaten may be run again.
         if self._best is None or (
-            epoch > self._best[0] and validation.displaces(scores[kind], self._best[1], samples, strictly)
+            epoch > self._best[0] and beats(scores[kind], self._best[1], strictly=strictly, same_epoch=False)
         ):
             self._best = epoch, scores[kind]
-            self._write("best", kind, self._weights(kind), {**how, **scores[kind]})
+            self._write("best", self._card_now(kind, {**how, **scores[kind]}))
         return {**how, **scores}
 
     def _average_is_warm(self) -> bool:
@@ -213,9 +221,12 @@ class Loop:
             return self._state.model.state_dict()
         return self._engine.averaged_state_dict(self._state.model)
 
-    def _write(self, name: str, kind: str, weights: Mapping[str, Tensor], scores: dict[str, Any]) -> None:
+    def _card_now(self, kind: str, scores: dict[str, Any]) -> Card:
         epoch = round(self._timetable.epochs_after(self._engine.steps), 3)
-        card = dataclasses.replace(self._card, weights=kind, epoch=epoch, validation=scores)
+        return dataclasses.replace(self._card, weights=kind, epoch=epoch, validation=scores)
+
+    def _write(self, name: str, card: Card) -> None:
+        weights = self._weights(card.weights)
         self._ranks.lead(lambda: save_checkpoint(self._run.tensors_path(name), weights, card))
 
     def _between_batches(self) -> None:
@@ -233,15 +244,32 @@ class Loop:
                 f"Stopped and saved at step {self._engine.steps}. The same command resumes the run."
             )
 
-    def _save(self) -> None:
-        self._check_finite()
-        started, rows = time.perf_counter(), self._state.log.rows
-        kind = "average" if self._average_is_warm() else "live"
+    def _last_card(self) -> Card:
+        kind, rows = "average" if self._average_is_warm() else "live", self._state.log.rows
         latest = rows[-1].get("validation", {}) if rows and rows[-1]["step"] == self._engine.steps else {}
         how = {key: value for key, value in latest.items() if key not in ("live", "average")}
-        self._write("last", kind, self._weights(kind), {**how, **latest.get(kind, {})})
-        # Written last: a run counts as finished only once its checkpoints are there.
+        return self._card_now(kind, {**how, **latest.get(kind, {})})
+
+    def mend(self) -> None:
+        """Bring the files that follow from a restored state into line with it, if they lag or are damaged."""
+        card, path = self._last_card(), self._run.tensors_path("last")
+
+        def is_current() -> bool:
+            with contextlib.suppress(InputError, FileNotFoundError):
+                stored = read_checkpoint(path)[1]
+                return (stored.epoch, stored.validation) == (card.epoch, card.validation)
+            return False
+
+        if not self._ranks.lead(is_current):
+            self._write("last", card)
+        self._ranks.lead(lambda: write_history(self._run, self._state.log.rows))
+
+    def _save(self) -> None:
+        self._check_finite()
+        started = time.perf_counter()
+        # First, since `mend` can make the other files from it.
         self._state.save(self._run.tensors_path("resume"))
+        self._write("last", self._last_card())
         self._saved_at = time.perf_counter()
         self._saving_seconds = self._saved_at - started
 
@@ -249,5 +277,6 @@ class Loop:
         if not self._state.is_finite():
             raise Diverged(
                 f"The weights became non-finite by step {self._engine.steps}, so the run stopped. "
-                "Its earlier checkpoints are untouched. Try a lower --lr, or --set clip_norm=10."
+                "Its earlier checkpoints are untouched. Try a lower --lr, or --set clip_norm=10. "
+                + _ANOTHER_OUT
             )

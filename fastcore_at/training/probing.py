@@ -12,7 +12,7 @@ from fastcore_at.attacks import Threat
 from fastcore_at.errors import FastcoreError, InputError
 from fastcore_at.evaluation.probes import probe
 from fastcore_at.loaders import stratified_order
-from fastcore_at.models.checkpoint import find_checkpoint, read_tensors, write_tensors
+from fastcore_at.models.checkpoint import find_checkpoint, read_checkpoint, read_tensors, write_tensors
 from fastcore_at.reporting.records import Probe, Study, Trial
 from fastcore_at.training.results import Place
 from fastcore_at.training.splits import as_tensors
@@ -37,9 +37,9 @@ def add_probes(study: Study, checkpoint: str, samples: int, device: str) -> None
 
 
 def _probe(trial: Trial, checkpoint: str, samples: int, device: str) -> Probe:
-    path = find_checkpoint(trial.folder, checkpoint)
+    card = read_checkpoint(path := find_checkpoint(trial.folder, checkpoint), facts_only=True)[1]
     # At the eps of training, unless it was only scored at another, as a sweep over eps does.
-    trained = trial.settings["eps"], trial.settings["norm"]
+    trained = card.eps, card.norm
     scored = [(score.conditions.eps, score.conditions.norm) for score in trial.scores]
     threat = Threat(*(trained if trained in scored or not scored else scored[0]))
     if not threat.eps:

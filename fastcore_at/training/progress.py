@@ -1,11 +1,13 @@
 """What a run shows while it trains."""
 
 import contextlib
+import os
 import statistics
 import time
 from collections import deque
 from collections.abc import Iterator
 from datetime import timedelta
+from pathlib import Path
 
 import torch
 from rich.console import Console
@@ -50,11 +52,30 @@ class Pace:
         return (self.steps - steps_done) * step + validations * validation + watching
 
 
+class Messages(Console):
+    """Standard error. Work goes on if its pipe closes, its terminal hangs up or its disk fills."""
+
+    def __init__(self, visible: bool) -> None:
+        super().__init__(stderr=True, quiet=not visible, markup=False, highlight=False, emoji=False)
+
+    def say(self, text: str, alarm: bool = False) -> None:
+        try:
+            self.print(text, style="bold red" if alarm else None, soft_wrap=True)
+        except OSError:
+            self.on_broken_pipe()
+
+    def on_broken_pipe(self) -> None:
+        self.quiet = True
+        # Or what is left in the stream's buffer fails again, as Python exits.
+        with Path(os.devnull).open("wb") as nowhere:
+            os.dup2(nowhere.fileno(), self.file.fileno())
+
+
 class Display:
     """Lines that stay, over a bar with images a second, accuracies and the time left."""
 
     def __init__(self, visible: bool) -> None:
-        self._console = Console(stderr=True, quiet=not visible, markup=False, highlight=False, emoji=False)
+        self._console = Messages(visible)
         columns = (
             TextColumn("{task.description}"),
             BarColumn(bar_width=16),
@@ -69,7 +90,7 @@ class Display:
         self._last_look: tuple[int, float] | None = None
 
     def say(self, text: str, alarm: bool = False) -> None:
-        self._console.print(text, style="bold red" if alarm else None, soft_wrap=True)
+        self._console.say(text, alarm)
 
     @contextlib.contextmanager
     def showing(self, pace: Pace) -> Iterator[None]:

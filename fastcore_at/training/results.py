@@ -15,11 +15,16 @@ from torch import Tensor
 
 from fastcore_at.errors import InputError
 from fastcore_at.evaluation import Evaluation
-from fastcore_at.files import check_version, write_text
+from fastcore_at.files import check_version, parsing, require, write_text
 from fastcore_at.models.checkpoint import is_ours, read_tensors, write_tensors
 
 FORMAT_VERSION = 1
 FOLDER = "evaluations"
+_IN_EVERY_RESULT = {
+    **dict.fromkeys(("date", "data", "data_digest", "split", "norm"), str),
+    **{"samples": int, "eps": float, "accuracy": dict[str, float]},
+    **{"titles": dict[str, str], "warnings": list[str]},
+}
 
 
 @dataclass(frozen=True)
@@ -52,12 +57,10 @@ def stored_results(run: str | Path) -> list[dict[str, Any]]:
     """The finished evaluations in a run's folder, oldest first."""
     reports = []
     for path in Path(run, FOLDER).glob("*.json"):
-        try:
-            report = json.loads(path.read_text(encoding="utf-8"))
-            version, _ = report["format_version"], report["date"]
-        except (ValueError, KeyError, TypeError):
-            raise InputError(f"{path} is not the result of an evaluation.") from None
-        check_version(path, version, FORMAT_VERSION)
+        with parsing(path, "Delete it, and run `eval` again."):
+            report = json.loads(path.read_bytes())
+            check_version(path, report["format_version"], FORMAT_VERSION)
+            require(report, _IN_EVERY_RESULT)
         reports.append(report)
     return sorted(reports, key=lambda report: report["date"])
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import json
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -11,14 +12,14 @@ from torch import Tensor, nn
 
 from fastcore_at.engine.launcher import joined
 from fastcore_at.engine.ranks import Ranks
-from fastcore_at.errors import InputError
+from fastcore_at.errors import InputError, if_memory_runs_out
 from fastcore_at.loaders import Data, Source
 from fastcore_at.methods import Method
 from fastcore_at.models import build_model
 from fastcore_at.models.checkpoint import is_own_model, read_checkpoint
 from fastcore_at.options import in_255ths
 from fastcore_at.training.assembly import Assembly, assemble
-from fastcore_at.training.config_file import write_config
+from fastcore_at.training.config_file import FORMAT_VERSION, write_config
 from fastcore_at.training.folder import Run, check_same_run, locked, stored_config, write_history
 from fastcore_at.training.identity import model_digest
 from fastcore_at.training.job import Job, device_for, plan
@@ -29,6 +30,7 @@ from fastcore_at.training.settings import INCIDENTAL, Settings
 from fastcore_at.training.splits import as_tensors
 
 _MOST_REVIEWED = 1000
+_SMALLER_START = "Use a smaller --model or --set image_size, or stream the data with --loader torch."
 
 
 def train(
@@ -48,7 +50,7 @@ def train(
     """
     request = read_request({"method": method, "data": data, "out": out, **settings}, config)
     run, device = Run(request.out), device_for(request)
-    with joined(device) as ranks:
+    with joined(device) as ranks, if_memory_runs_out(_SMALLER_START):
         display = progress if isinstance(progress, Display) else Display(progress and ranks.leads)
         job = plan(request, ranks.lead(lambda: stored_config(run) or {}), device)
         with _own_generators(job.settings.seed, device), _model_for(request, job) as model:
@@ -61,12 +63,17 @@ def train(
 
 
 def _say_result(run: Run, display: Display) -> None:
-    for name, card in (("best", run.best), ("last", run.last)):
-        scores = card.validation
-        balanced = ", class-balanced" if scores["balanced"] else ""
+    for name in ("best", "last"):
+        if not (path := run.tensors_path(name)).exists():
+            display.say(
+                f"{path} is gone. Only training again, in another folder, brings it back.", alarm=True
+            )
+            continue
+        scores = (card := read_checkpoint(path)[1]).validation
+        balanced = ", class-balanced" if scores.get("balanced") else ""
         display.say(
             f"{name}: {card.weights} weights of epoch {card.epoch:g}, {scores_text(scores)} "
-            f"({scores['split']}, {scores['samples']} images{balanced})"
+            f"({scores.get('split')}, {scores.get('samples')} images{balanced})"
         )
 
 
@@ -109,31 +116,36 @@ def _train(run: Run, job: Job, model: nn.Module, display: Display, ranks: Ranks)
     _check_same_job(ranks, values, identity)
     parts = assemble(job, model, ranks)
     state = parts.state
+    known = {key: value for key, value in values.items() if value is not None}
+    state.config = json.loads(json.dumps({"format_version": FORMAT_VERSION, **known, "identity": identity}))
     if not ranks.leads:
         # The ranks have built the same model, but must not drop out the same units.
         _seed_generators(settings.seed + (ranks.rank << 24), job.device)
     with contextlib.closing(parts.feeding), contextlib.ExitStack() as lock:
 
-        def open_folder() -> tuple[bool, list[dict[str, Any]]]:
+        def open_folder() -> tuple[bool, bool]:
             lock.enter_context(locked(run))
             check_same_run(run, values, identity, job.defaults)
             resumes = run.tensors_path("resume").exists()
-            return resumes, run.history if not resumes and _has_ended(run, settings) else []
+            if resumes and not run.config_path.exists():
+                write_config(run.config_path, values, identity)
+            return resumes, not resumes and _has_ended(run, settings)
 
         def claim_folder() -> None:
-            """Only once a step has worked, so that a failed start does not tie the folder to its settings."""
+            """Only once a step has worked, so that a failed start leaves no run behind."""
             write_config(run.config_path, values, identity)
             write_history(run, state.log.rows)
 
-        resumes, state.log.rows = ranks.lead(open_folder)
+        resumes, has_ended = ranks.lead(open_folder)
+        held_out = functools.partial(_reviewed, job.splits.validation, settings.batch_size // ranks.world)
+        loop = Loop(run, settings, state, parts.feeding, parts.card, parts.validator, display, held_out)
         if resumes:
             state.restore(run.tensors_path("resume"))
-        if len(state.log.rows) == settings.epochs:
+            loop.mend()
+        if has_ended or len(state.log.rows) >= settings.epochs:
             display.say(f"The run in {run.path} is already finished.")
             return
         display.say(_introduction(run, job, parts, ranks))
-        held_out = functools.partial(_reviewed, job.splits.validation, settings.batch_size // ranks.world)
-        loop = Loop(run, settings, state, parts.feeding, parts.card, parts.validator, display, held_out)
         loop.train(lambda: ranks.lead(claim_folder))
 
 
@@ -184,7 +196,7 @@ def _reviewed(data: Data, size: int) -> Iterator[tuple[Tensor, Tensor]]:
 
 
 def _has_ended(run: Run, settings: Settings) -> bool:
-    """A finished run stays finished when its large resume state has been deleted."""
-    if not (run.metrics_path.exists() and run.tensors_path("last").exists()):
-        return False
-    return len(run.history) == settings.epochs == run.last.epoch and bool(run.last.validation)
+    """A finished run stays finished when its large resume state has been deleted, and either of these."""
+    if run.tensors_path("last").exists() and run.last.epoch == settings.epochs and run.last.validation:
+        return True
+    return run.metrics_path.exists() and len(run.history) == settings.epochs

@@ -9,8 +9,11 @@ from torch import Tensor, nn
 
 from fastcore_at.engine.capture import generator_states, restore_generators
 from fastcore_at.engine.engine import Engine
-from fastcore_at.errors import InputError
+from fastcore_at.errors import InputError, is_out_of_memory
+from fastcore_at.files import require
 from fastcore_at.models.checkpoint import read_tensors, write_tensors
+from fastcore_at.training.folder import checked_rows
+from fastcore_at.training.settings import INCIDENTAL
 
 
 @dataclass
@@ -28,6 +31,8 @@ class State:
     optimizer: torch.optim.Optimizer
     engine: Engine
     total_steps: int
+    config: dict[str, Any] = field(default_factory=dict)
+    """A copy of config.toml, from which that can be restored."""
     log: Log = field(default_factory=Log)
 
     def _parameter_names(self) -> list[str]:
@@ -53,7 +58,7 @@ class State:
             f"{part}.{name}": tensor for part, named in parts.items() for name, tensor in named.items()
         }
         facts = {"log": asdict(self.log), "metrics": engine.metrics.names, "total_steps": self.total_steps}
-        ranks.lead(lambda: write_tensors(path, tensors, facts))
+        ranks.lead(lambda: write_tensors(path, tensors, facts | {"config": self.config}))
 
     def restore(self, path: Path) -> None:
         """Rank 0 reads, so the others need not see the folder. They may be more or fewer than saved it."""
@@ -64,6 +69,20 @@ class State:
                 f"On {ranks.world} ranks the run would have {self.total_steps} steps, not its "
                 f"{facts['total_steps']}. Resume it on as many ranks as it began on."
             )
+        try:
+            saved = facts.get("config", {})
+            if any(saved.get(key, now) != now for key, now in self.config.items() if key not in INCIDENTAL):
+                raise ValueError("its settings differ")
+            self._take(tensors, facts)
+        except (ValueError, LookupError, TypeError, AttributeError, RuntimeError) as error:
+            if is_out_of_memory(error):
+                raise
+            raise InputError(
+                f"{path} is not the state of this run. Put back the right file, or delete it to start again."
+            ) from error
+
+    def _take(self, tensors: dict[str, Tensor], facts: dict[str, Any]) -> None:
+        ranks = self.engine.ranks
 
         def part(prefix: str) -> dict[str, Tensor]:
             return {name.removeprefix(prefix): tensors[name] for name in tensors if name.startswith(prefix)}
@@ -83,6 +102,11 @@ class State:
         if generators := part(_generator_part(ranks.rank) + "."):
             restore_generators(generators, self.engine.device)
         self.log, self.engine.metrics.names = Log(**facts["log"]), facts["metrics"]
+        require(self.log, Log)
+        require(self.engine.metrics.names, list[str])
+        checked_rows(self.log.rows)
+        if not 0 <= self.engine.steps <= self.total_steps:
+            raise ValueError("its step is outside the run")
 
     def is_finite(self) -> bool:
         tensors = (*self.model.state_dict().values(), *self.engine.averaged_tensors())

@@ -4,7 +4,7 @@ import hashlib
 import logging
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import torch
@@ -13,8 +13,7 @@ from torch import nn
 from fastcore_at.engine.precision import choose_device
 from fastcore_at.errors import InputError
 from fastcore_at.kernels.proof import full_precision
-from fastcore_at.loaders import Data, ImageSet, has_split, hold_out, open_source, stratified_order
-from fastcore_at.loaders.feeds import evaluation_batches
+from fastcore_at.loaders import Data, has_split, hold_out, open_source, stratified_order
 from fastcore_at.loaders.guards import check_fits_in_memory
 from fastcore_at.models import plausibility
 from fastcore_at.models.checkpoint import Card, find_checkpoint, is_own_model
@@ -27,8 +26,6 @@ from fastcore_at.training.request import IN_MEMORY
 from fastcore_at.training.splits import as_tensors, conform, in_stratified_order, read_held
 
 logger = logging.getLogger("fastcore_at")
-
-_READ_AT_ONCE = 256
 
 
 @dataclass(frozen=True)
@@ -64,6 +61,7 @@ def open_subject(
     device: str = "auto",
 ) -> Subject:
     samples, where = convert("samples", samples, Count | None), choose_device(device)
+    loader = convert("loader", loader, Literal["auto", "torch", "resident"])
     path = find_checkpoint(source, checkpoint)
     loaded = open_checkpoint(path, model, choose_normalization(normalization, mean, std), entry)
     card, run = loaded.card, Run(path.parent)
@@ -91,7 +89,9 @@ def open_subject(
     if samples is not None:
         places = _fair_part(images.labels, samples)
         images = images.take(places)
-    images = _read_by(loader, images, where)
+    if loader == "resident":
+        check_fits_in_memory(images.nbytes)
+        images = images.load()
     identity = {
         "model": loaded.name,
         "mean": list(loaded.normalization.mean),
@@ -120,20 +120,6 @@ def _fair_part(labels: np.ndarray, count: int) -> np.ndarray:
     return np.sort(order[:count])
 
 
-def _read_by(loader: str, data: Data, device: torch.device) -> Data:
-    """Attacks ask for images in any order. Only our own reader can serve that, so others read all at once."""
-    if loader in ("auto", "torch"):
-        return data
-    check_fits_in_memory(data.nbytes)
-    if loader == "resident":
-        return data.load()
-    images = np.empty((len(data), *data.shape[1:], data.shape[0]), np.uint8)
-    for x, _, index, _ in evaluation_batches(data, _READ_AT_ONCE, device, loader=loader):
-        assert index is not None
-        images[index.cpu().numpy()] = (255 * x).round().byte().movedim(1, -1).cpu().numpy()
-    return ImageSet(images, data.labels, data.class_names)
-
-
 def _digest(network: nn.Module) -> str:
     digest = hashlib.sha256()
     for tensor in network.state_dict().values():
@@ -145,8 +131,14 @@ def _config_of(run: Run, card: Card | None) -> dict[str, Any]:
     """Empty unless the checkpoint is the run's own."""
     if card is None or not run.config_path.exists():
         return {}
-    config = run.config
-    return config if config.get("identity", {}).get("data") == card.trained_on else {}
+    try:
+        config = run.config
+    except InputError:
+        # Beside a lone checkpoint, it is some other program's.
+        if run.metrics_path.exists():
+            raise
+        return {}
+    return config if config["identity"]["data"] == card.trained_on else {}
 
 
 def _given_data(

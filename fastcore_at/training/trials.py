@@ -17,8 +17,6 @@ from fastcore_at.training.results import stored_results
 from fastcore_at.training.settings import INCIDENTAL, Settings
 from fastcore_at.training.validation import ROBUST
 
-_IN_EVERY_ROW = {"epoch", "seconds", "train", "attack_success_rate"}
-
 
 def read_trial(folder: Path, only: Mapping[str, str] | None = None) -> Trial:
     """`only` names each checkpoint's one evaluation. One damaged run does not stop a report."""
@@ -33,8 +31,6 @@ def read_trial(folder: Path, only: Mapping[str, str] | None = None) -> Trial:
 
 def _read(run: Run, only: Mapping[str, str] | None) -> Trial:
     config, history = run.config, run.history
-    if not all(row.keys() >= _IN_EVERY_ROW for row in history):
-        raise InputError("metrics.jsonl is not that of a run.")
     data = Path(config["data"]).name
     trial = Trial(run.path, config["seed"], "finished", "", _defining(config), data, history)
     if len(history) < config["epochs"]:

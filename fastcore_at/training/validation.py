@@ -71,35 +71,28 @@ def is_due(epochs_done: int, settings: Settings) -> bool:
     return epochs_done * settings.validations % settings.epochs < settings.validations
 
 
-def rank(scores: Mapping[str, float]) -> tuple[float, float]:
-    return scores[ROBUST], scores["clean"]
+def beats(
+    new: Mapping[str, float], kept: Mapping[str, float], samples: int, strictly: bool, same_epoch: bool
+) -> bool:
+    """Whether weights with the scores `new` are better than those with `kept`.
 
-
-def _standard_error(percentage: float, samples: int) -> float:
-    return (percentage * max(100 - percentage, 0) / samples) ** 0.5
-
-
-def displaces(new: Mapping[str, float], kept: Mapping[str, float], samples: int, strictly: bool) -> bool:
-    """Whether a later epoch's weights become the best.
-
-    Unless `strictly`, a clear gap in clean accuracy decides between two that are as robust within the noise.
-    It must be clear, or a run that overfits would be followed down by small steps.
+    The more robust win. Unless `strictly`, a lead within one standard error gives way to clean accuracy: in
+    one epoch to any larger lead, and between epochs only to a clear one, or a run that overfits would be
+    followed down by small steps.
     """
-    (robust, clean), (kept_robust, kept_clean) = rank(new), rank(kept)
-    is_close = abs(robust - kept_robust) <= _standard_error(kept_robust, samples)
-    is_clear = abs(clean - kept_clean) > 2 * _standard_error(kept_clean, samples)
-    return clean > kept_clean if is_close and is_clear and not strictly else rank(new) > rank(kept)
 
+    def error(percentage: float) -> float:
+        return (percentage * max(100 - percentage, 0) / samples) ** 0.5
 
-def better_of(scores: Mapping[str, Mapping[str, float]], samples: int, strictly: bool) -> str:
-    """Of one epoch's live and averaged weights, the more robust.
-
-    Unless `strictly`, a lead within one standard error is not worth a larger loss of clean accuracy.
-    """
-    top = max(rank(each)[0] for each in scores.values())
-    error = 0 if strictly else _standard_error(top, samples)
-    close = [kind for kind in scores if scores[kind][ROBUST] >= top - error]
-    return max(close, key=lambda kind: sum(rank(scores[kind])))
+    (robust, clean), (kept_robust, kept_clean) = ((scores[ROBUST], scores["clean"]) for scores in (new, kept))
+    low, high = sorted((robust, kept_robust))
+    is_close = low >= high - error(high) if same_epoch else high - low <= error(kept_robust)
+    if is_close and not strictly:
+        if same_epoch:
+            return robust + clean > kept_robust + kept_clean
+        if abs(clean - kept_clean) > 2 * error(kept_clean):
+            return clean > kept_clean
+    return (robust, clean) > (kept_robust, kept_clean)
 
 
 def has_collapsed(one_step: float, many_steps: float) -> bool:

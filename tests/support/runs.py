@@ -13,3 +13,7 @@ def assert_same_run(first, second):
         for run in (first, second)
     ]
     assert untimed[0] == untimed[1]
+
+
+def assert_tidy(run):
+    assert {path.name for path in run.path.iterdir()} - {".lock"} == {path.name for path in run.files}

@@ -55,7 +55,7 @@ def test_tensorboard_gets_each_epoch_once_also_after_a_restart(train):
 
 
 def test_without_tensorboard_only_a_run_that_asks_for_it_is_refused(train, monkeypatch, workdir):
-    monkeypatch.setitem(sys.modules, "torch.utils.tensorboard", None)
+    monkeypatch.setitem(sys.modules, "tensorboard.compat.proto.event_pb2", None)
     with pytest.raises(InputError, match="pip install tensorboard"):
         train(tensorboard=True)
     assert not (train(epochs=1).path / "tensorboard").exists()

@@ -1,10 +1,6 @@
 """A run that stops, for any reason, goes on to the same bits."""
 
-import os
-import signal
-import subprocess
 import sys
-import time
 from pathlib import Path
 
 import pytest
@@ -106,42 +102,6 @@ def test_validation_keeps_its_graphs_from_epoch_to_epoch(train, graphs):
     train(epochs=4, validations=2, precision="fp32")
     # Two batch sizes of the step, and FGSM, PGD-5 and PGD-10.
     assert graphs.recorded == 2 + 3
-
-
-def started(*options):
-    command = [sys.executable, "-m", "fastcore_at", "train", "--ffcv", "stripes.beton", "--device", "cpu"]
-    command += ["--model", "resnet8", "--epochs", "12", "--batch-size", "16", *options]
-    return subprocess.Popen(
-        command, stderr=subprocess.PIPE, text=True, env=os.environ | {"PYTHONPATH": str(ROOT)}
-    )
-
-
-def wait_for_epochs(count, process):
-    run, deadline = folder.Run(Path("run")), time.monotonic() + 200
-    while not (run.metrics_path.exists() and len(run.history) >= count):
-        assert process.poll() is None and time.monotonic() < deadline
-        time.sleep(0.005)
-
-
-def test_a_run_killed_outright_and_then_terminated_equals_an_unbroken_one(workdir):
-    killed = started("--out", "run", "--set", "save_every=0")
-    wait_for_epochs(2, killed)
-    killed.kill()
-    assert killed.wait() == -signal.SIGKILL
-
-    terminated = started("--out", "run")
-    wait_for_epochs(5, terminated)
-    terminated.terminate()
-    messages = terminated.communicate()[1]
-    assert terminated.returncode == -signal.SIGTERM
-    assert (
-        "resuming run at step" in messages and "Stopped and saved" in messages and "Traceback" not in messages
-    )
-
-    for process in [started("--out", "run"), started("--out", "unbroken")]:
-        assert process.wait() == 0, process.stderr.read()
-    assert_same_run(folder.Run(Path("run")), folder.Run(Path("unbroken")))
-    assert not list(Path("run").glob("*.partial"))
 
 
 def files(run):

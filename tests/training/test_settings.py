@@ -114,38 +114,6 @@ def test_validation_costs_under_a_tenth_and_ends_the_run(epochs):
     assert 0.05 < passes / (8 * 49_000 * epochs) < 0.1
 
 
-@pytest.mark.parametrize(
-    "average, strictly, chosen",
-    [
-        ((80, 51), False, "live"),
-        ((80, 51), True, "average"),
-        ((82.5, 51), False, "average"),
-        ((70, 52), False, "average"),
-        ((83, 50), False, "live"),
-    ],
-)
-def test_a_lead_within_the_noise_does_not_outweigh_clean_accuracy(average, strictly, chosen):
-    scores = {"live": {"clean": 83, "pgd-10": 50}, "average": {"clean": average[0], "pgd-10": average[1]}}
-    assert validation.better_of(scores, 1000, strictly) == chosen
-
-
-@pytest.mark.parametrize(
-    "new, strictly, wins",
-    [
-        ((40.3, 27.2), False, True),
-        ((40.3, 27.2), True, False),
-        ((36.0, 27.2), False, False),
-        ((40.3, 25.0), False, False),
-        ((28.0, 27.6), False, False),
-        ((28.0, 30.0), False, True),
-        ((33.0, 27.6), False, True),
-    ],
-)
-def test_an_early_epoch_does_not_stay_best_by_one_image(new, strictly, wins):
-    kept = {"clean": 34.1, "pgd-10": 27.4}
-    assert validation.displaces(dict(zip(kept, new, strict=True)), kept, 613, strictly) == wins
-
-
 def test_time_left_ignores_the_first_slow_step_and_counts_validation():
     pace = Pace(steps=100, epochs=10, validations=2)
     for seconds in (60, 1, 1):

@@ -25,11 +25,13 @@ def check_usable(folder: Path) -> None:
 def locked(folder: Path, say: Callable[[str], None]) -> Iterator[int]:
     """Yields a descriptor for the workers to inherit. Its lock lasts until the last of them has ended."""
     folder.mkdir(parents=True, exist_ok=True)
-    with (folder / ".sweep.lock").open("w") as own, (folder / ".workers.lock").open("w") as shared:
+    with (folder / ".sweep.lock").open("a") as own, (folder / ".workers.lock").open("a") as shared:
         try:
             fcntl.flock(own, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
-            raise InputError(f"Another sweep is running in {folder}.") from None
+            raise InputError(
+                f"Another sweep is running in {folder}. Stop it, or choose another --out."
+            ) from None
         try:
             fcntl.flock(shared, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:

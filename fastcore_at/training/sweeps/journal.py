@@ -7,20 +7,20 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from rich.console import Console
 from rich.live import Live
 from rich.text import Text
 
 from fastcore_at.reporting.manifest import Manifest, write_manifest
-from fastcore_at.training.progress import clock
+from fastcore_at.training.progress import Messages, clock
 from fastcore_at.training.sweeps.estimate import Estimate
 from fastcore_at.training.sweeps.folder import log_path
 from fastcore_at.training.sweeps.plan import Task
 
 
 class Journal:
-    def __init__(self, folder: Path, manifest: Manifest, tasks: Sequence[Task], console: Console) -> None:
+    def __init__(self, folder: Path, manifest: Manifest, tasks: Sequence[Task], console: Messages) -> None:
         self._folder, self._manifest, self._tasks, self._console = folder, manifest, tasks, console
+        self.say = console.say
         self._estimate = Estimate(tasks, manifest.scoring)
         self._live = Live(console=console, transient=True, auto_refresh=False)
         self._running: dict[Task, tuple[str, float]] = {}
@@ -32,9 +32,6 @@ class Journal:
     def showing(self) -> Iterator[None]:
         with self._live if self._console.is_terminal else contextlib.nullcontext():
             yield
-
-    def say(self, text: str, alarm: bool = False) -> None:
-        self._console.print(text, style="bold red" if alarm else None, soft_wrap=True)
 
     def begin(self, task: Task, device: str) -> dict[str, Any]:
         """Returns the order for its worker."""

@@ -8,11 +8,13 @@ from pathlib import Path
 from typing import Any
 
 from fastcore_at.errors import InputError
-from fastcore_at.reporting.manifest import Cell, Manifest, Row, read_manifest
+from fastcore_at.models.zoo import is_factory
+from fastcore_at.reporting.manifest import Cell, Manifest, Row
 from fastcore_at.training.folder import Run, stored_config
+from fastcore_at.training.gathering import open_manifest
 from fastcore_at.training.recipes import Recipe
 from fastcore_at.training.request import over_recipe
-from fastcore_at.training.settings import INCIDENTAL
+from fastcore_at.training.settings import INCIDENTAL, SOURCE_KEYS
 from fastcore_at.training.sweeps import departures
 from fastcore_at.training.sweeps.checks import Checker, Preview, naming_row
 from fastcore_at.training.sweeps.folder import cell_name, has_started, refresh
@@ -31,6 +33,16 @@ class Task:
         return f"{self.row.label}, seed {self.cell.seed}"
 
 
+def _code_in(row: Row) -> set[str]:
+    """What running the row would import: a MODULE:NAME under any key, or whatever a recipe file names."""
+    given = {key: str(value) for key, value in row.settings.items() if key not in (*SOURCE_KEYS, "device")}
+    return {
+        value
+        for key, value in given.items()
+        if key == "recipe" or (":" in value if key == "method" else is_factory(value))
+    }
+
+
 class Planner:
     """Reads the folder, and changes nothing in it."""
 
@@ -38,7 +50,7 @@ class Planner:
         self._folder, self._recipe, self._say = folder, recipe, say
         self._checker = Checker()
         self._previews: dict[str, Preview] = {}
-        self._stored = stored = read_manifest(folder)
+        self._stored = stored = open_manifest(folder)
         self._rows = {row.label: row for row in stored.rows} if stored else {}
         for row in self._rows.values():
             for cell in row.cells:
@@ -58,7 +70,7 @@ class Planner:
         self._drop_unstarted(wanted, {wish.row.label for wish in wishes})
         manifest = self._manifest(scoring, seeds[0])
         if self._stored and not same_scores(self._stored.scoring, manifest.scoring):
-            wanted |= self._forget_scores()
+            wanted |= self._forget_scores(wishes)
         self._warn_of_uneven_rows(wishes)
 
         tasks = [
@@ -79,7 +91,11 @@ class Planner:
 
     def _epochs_of(self, cell: Cell) -> int:
         run = Run(self._folder / cell.folder)
-        return len(run.metrics_path.read_bytes().splitlines()) if run.metrics_path.exists() else 0
+        try:
+            return len(run.history)
+        except (InputError, FileNotFoundError):
+            # Training restores the file, or says why it cannot.
+            return 0
 
     def _has_runs(self) -> bool:
         return any(has_started(self._folder, cell) for row in self._rows.values() for cell in row.cells)
@@ -131,15 +147,22 @@ class Planner:
             return Manifest(scoring, rows, recipe.title, recipe.name, recipe.notes)
         return dataclasses.replace(stored, scoring=scoring, rows=rows) if stored else Manifest(scoring, rows)
 
-    def _forget_scores(self) -> set[tuple[str, int]]:
-        """Returns the cells that had finished: they are scored again, whether asked for or not."""
-        finished = set()
+    def _forget_scores(self, wishes: Sequence[Wish]) -> set[tuple[str, int]]:
+        """Returns the cells that had finished: they are scored again, whether asked for or not.
+
+        The manifest may be somebody else's, so code that only it names is never imported.
+        """
+        finished, named = set(), {name for wish in wishes for name in _code_in(self._rows[wish.row.label])}
         for row in self._rows.values():
+            if unnamed := ", ".join(sorted(_code_in(row) - named)):
+                self._say(
+                    f"{row.label} imports {unnamed}, so only a command that names that scores it again."
+                )
             for cell in row.cells:
                 cell.evaluations = {}
                 if cell.status == "done":
                     cell.status = "pending"
-                    finished.add((row.label, cell.seed))
+                    finished |= set() if unnamed else {(row.label, cell.seed)}
         if finished:
             self._say("The scoring has changed, so the finished runs are scored again.")
         return finished

@@ -7,8 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from fastcore_at.errors import FastcoreError
-from fastcore_at.training.interrupts import deferred_signals
-from fastcore_at.training.loop import Stopped
+from fastcore_at.training.interrupts import Stopped, deferred_signals
 from fastcore_at.training.sweeps.devices import Slot
 from fastcore_at.training.sweeps.journal import Journal
 from fastcore_at.training.sweeps.plan import Task
@@ -23,7 +22,7 @@ class Pool:
         self._workers: dict[Worker, Task | None] = {}
 
     def run(self, slots: Sequence[Slot]) -> None:
-        with deferred_signals() as signals, self._journal.showing():
+        with deferred_signals(self._journal.say) as signals, self._journal.showing():
             try:
                 try:
                     for slot in slots[: len(self._waiting)]:
@@ -36,9 +35,7 @@ class Pool:
                 for worker in self._workers:
                     worker.close()
             if signals:
-                self._journal.say("Stopped and saved. The same command resumes the sweep.")
-        if signals:
-            raise Stopped("The sweep was stopped.")
+                raise Stopped("Stopped and saved. The same command resumes the sweep.")
         if self._waiting:
             raise FastcoreError(f"No worker could start. See {self._log}")
 

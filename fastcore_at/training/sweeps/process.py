@@ -15,6 +15,7 @@ SECONDS_TO_SAVE = 60.0
 """After it is asked to stop, and before it is killed."""
 
 # Not multiprocessing, which would import the caller's script again and run its sweep a second time.
+# It runs under -P, so that a json.py in the working folder is not imported.
 _START = (
     "import json, sys; sys.path[:] = json.loads(sys.argv[1]); "
     "from fastcore_at.training.sweeps.worker import main; main(*json.loads(sys.argv[2]))"
@@ -29,7 +30,7 @@ class Worker:
         arguments = [list(map(str, sys.path)), [slot.device, its_orders, its_events]]
         with log.open("ab") as output:
             self._process = subprocess.Popen(
-                [sys.executable, "-u", "-c", _START, *map(json.dumps, arguments)],
+                [sys.executable, "-u", "-P", "-c", _START, *map(json.dumps, arguments)],
                 env=os.environ | slot.environment,
                 stdin=subprocess.DEVNULL,
                 stdout=output,

@@ -1,19 +1,17 @@
 """`sweep`: from a request to a folder of trained and scored runs."""
 
 import contextlib
-import functools
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
-
-from rich.console import Console
 
 from fastcore_at.errors import InputError
 from fastcore_at.methods import Method
 from fastcore_at.options import Whole, convert, in_255ths
 from fastcore_at.reporting.manifest import Manifest, write_manifest
 from fastcore_at.training.folder import Run
+from fastcore_at.training.progress import Messages
 from fastcore_at.training.recipes import read_recipe
 from fastcore_at.training.report import report
 from fastcore_at.training.request import read_given
@@ -92,8 +90,8 @@ def sweep(
     }
     scoring = {key: value for key, value in scoring.items() if value is not None}
 
-    console = Console(stderr=True, quiet=not progress, markup=False, highlight=False, emoji=False)
-    say = functools.partial(console.print, soft_wrap=True)
+    console = Messages(progress)
+    say = console.say
     check_usable(folder)
     with contextlib.ExitStack() as stack:
         # A new folder is made only once the request has passed its checks.

@@ -1,5 +1,6 @@
 """A worker process: trains and scores the cells that arrive on its input, and reports as lines of JSON."""
 
+import contextlib
 import gc
 import itertools
 import json
@@ -19,7 +20,7 @@ import torch
 
 from fastcore_at import heap
 from fastcore_at.engine.metrics import Metrics
-from fastcore_at.errors import FastcoreError
+from fastcore_at.errors import FastcoreError, describe
 from fastcore_at.models.zoo import is_factory
 from fastcore_at.reporting.manifest import CHECKPOINTS
 from fastcore_at.training.assessment import assess
@@ -133,19 +134,19 @@ def main(device: str, orders_from: int, events_to: int) -> None:
     send("ready")
     for count in itertools.count():
         order = orders.get()
-        with Path(order["log"]).open("ab") as log:
-            for stream in (sys.stdout, sys.stderr):
-                stream.flush()
-                os.dup2(log.fileno(), stream.fileno())
         try:
+            with Path(order["log"]).open("ab") as log:
+                for stream in (sys.stdout, sys.stderr):
+                    os.dup2(log.fileno(), stream.fileno())
             run_cell(order, device, send, is_warm=count > 0)
-        except FastcoreError as error:
-            print(f"error: {error}", file=sys.stderr)
-            send("failed", error=str(error), reusable=True)
         except Exception as error:
-            traceback.print_exc()
+            words = describe(error)
+            # The log may be on the disk that is full.
+            with contextlib.suppress(OSError):
+                sys.stderr.write(f"error: {words}\n" if words else traceback.format_exc())
             # A CUDA error spoils all that the process does afterwards.
-            send("failed", error=f"{type(error).__name__}: {error}", reusable=False)
+            reusable = isinstance(error, FastcoreError)
+            send("failed", error=words or f"{type(error).__name__}: {error}", reusable=reusable)
         else:
             send("done")
         gc.collect()

@@ -9,6 +9,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 import fastcore_at as fat
@@ -18,7 +19,8 @@ from fastcore_at.reporting.manifest import read_manifest
 from fastcore_at.training import Run
 from fastcore_at.training.assessment import assess
 from fastcore_at.training.sweeps.devices import Slot
-from tests.support import mishaps
+from tests.support import accidents, mishaps
+from tests.support.children import command
 from tests.support.tiny import assert_same_state
 
 QUICK = {
@@ -94,14 +96,17 @@ def test_killed_half_way_and_started_again_it_ends_with_the_same_table(capsys):
     assert everything == {path: path.stat().st_mtime_ns for path in Path("broken").glob("*/**/*")}
 
 
-def test_an_error_a_dead_worker_and_a_divergence_each_cost_one_cell(capsys):
-    mishaps.arrange("raise", "die")
-    arguments = ["sweep", "--methods", mishaps.NAME, "--vary", "lr=0.1,0.2,1e30,0.05", *OPTIONS]
+def test_an_error_a_full_disk_a_dead_worker_and_a_divergence_each_cost_one_cell(capsys):
+    # On the full disk, the worker cannot even write its log.
+    mishaps.arrange("raise", "full", "die")
+    Path("json.py").write_text("raise SystemExit('A worker imported from the working folder.')")
+    arguments = ["sweep", "--methods", mishaps.NAME, "--vary", "lr=0.1,0.3,0.2,1e30,0.05", *OPTIONS]
     with pytest.raises(SystemExit) as ending:
         main(arguments)
-    assert statuses("runs/sweep") == ["failed", "failed", "failed", "done"]
+    assert statuses("runs/sweep") == [*["failed"] * 4, "done"]
     for words in (
         "lr=0.1, seed 0: RuntimeError: a <bug>\n",
+        ".safetensors: File too large. Make room",
         "lr=0.2, seed 0: Its process died",
         "non-finite",
     ):
@@ -138,3 +143,37 @@ def test_a_device_whose_worker_cannot_start_fails_no_cell(monkeypatch):
     with pytest.raises(FastcoreError, match="No worker could start"):
         fat.sweep("law", out="out", **QUICK)
     assert statuses("out") == ["pending"]
+
+
+def test_a_real_collapse_is_announced_and_marked_in_the_table(capsys):
+    images, labels = mishaps.grid_images()
+    np.savez("grid.npz", x_train=images, y_train=labels)
+    rippled, plain = "tests.support.mishaps:Rippled", QUICK["model"]
+    settings = {key: QUICK[key] for key in QUICK if key != "model"} | {"data": "grid.npz", "lr": 1e-6}
+    result = fat.sweep("fgsm-rs", vary={"model": [rippled, plain]}, out="out", **settings)
+    assert f"{rippled}, seed 0: Catastrophic overfitting by epoch 1" in capsys.readouterr().err
+    lines = list(csv.DictReader(io.StringIO(fat.report("out", format="csv"))))
+    assert {line["label"] for line in lines if "collapsed" in str(line)} == {f"fgsm-rs, model={rippled}"}
+    assert len({line["label"] for line in lines}) == 2 and "seed 0 collapsed" in result.table()
+
+
+def test_a_full_disk_fails_the_sweep_in_plain_words():
+    line = f"sweep --methods {mishaps.NAME} {' '.join(OPTIONS)} --out out"
+    error = command(line, accidents.at_write("sweep.json", 0, accidents.disk_fills())).error
+    assert error.startswith("error: out/sweep.json") and "Make room" in error
+
+
+@pytest.mark.exhaustive
+def test_a_sweep_goes_on_after_a_hang_up_two_ctrl_cs_and_a_lack_of_memory():
+    line = f"sweep --methods {mishaps.NAME} {' '.join(OPTIONS)} --epochs=6 --out out"
+    mishaps.arrange("SIGHUP")
+    ending = command(line)
+    assert ending.code == -signal.SIGHUP and "Stopped and saved" in ending.said
+    twice = accidents.signals(signal.SIGINT, signal.SIGINT)
+    ending = command(line, accidents.at_call("fastcore_at.training.sweeps.journal:Journal.note", 0, twice))
+    assert ending.code == 130 and "interrupted" in ending.error
+    assert not any(map(is_alive, mishaps.workers()))
+    mishaps.arrange("memory")
+    ending = command(line)
+    assert ending.code == 1 and "out of memory. Lower --batch-size" in ending.said
+    assert command(line).code == 0 and statuses("out") == ["done"]
