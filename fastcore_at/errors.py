@@ -1,6 +1,7 @@
 """Errors that the command line shows as one short message, with no traceback."""
 
 import errno
+import signal
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -40,6 +41,29 @@ def if_memory_runs_out(advice: str) -> Iterator[None]:
             if not hasattr(cause, "__notes__"):
                 cause.add_note(advice)
         raise
+
+
+@contextmanager
+def keeping_interrupts() -> Iterator[None]:
+    """For the main thread. After a Ctrl-C, whatever ends the block comes out as a KeyboardInterrupt.
+
+    typer makes a silent exit of it. PyTorch's import swallows it, and then fails on a half-imported NumPy.
+    """
+    usual, pressed = signal.getsignal(signal.SIGINT), []
+
+    def note(number: int, frame: object) -> None:
+        pressed.append(number)
+        raise KeyboardInterrupt
+
+    signal.signal(signal.SIGINT, note if usual is signal.default_int_handler else usual)
+    try:
+        yield
+    except BaseException as error:
+        if pressed:
+            raise KeyboardInterrupt from error
+        raise
+    finally:
+        signal.signal(signal.SIGINT, usual)
 
 
 def describe(error: BaseException) -> str | None:

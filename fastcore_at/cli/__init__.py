@@ -6,7 +6,7 @@ import typer
 
 from fastcore_at import heap
 from fastcore_at.cli import evaluate, export, info, pack, report, sweep, train
-from fastcore_at.errors import describe
+from fastcore_at.errors import describe, keeping_interrupts
 
 app = typer.Typer(
     help="Adversarial training on fused Triton kernels, one CUDA graph a step.",
@@ -29,12 +29,11 @@ app.command("doctor")(info.doctor)
 def main(args: list[str] | None = None) -> None:
     heap.keep_freed_memory()
     try:
-        app(args, prog_name="fastcore-at")
-    except SystemExit as ending:
-        # typer turns Ctrl-C into a silent exit.
-        if ending.code == 130:
-            print(f"error: {describe(KeyboardInterrupt())}", file=sys.stderr)
-        raise
+        with keeping_interrupts():
+            app(args, prog_name="fastcore-at")
+    except KeyboardInterrupt as interrupt:
+        print(f"error: {describe(interrupt)}", file=sys.stderr)
+        sys.exit(130)
     except Exception as error:
         if (words := describe(error)) is None:
             raise

@@ -29,9 +29,10 @@ OWN_MODULE = "<your own module>"
 _METADATA_KEY = "fastcore_at"
 _MOST_CLASSES, _MOST_IMAGE_VALUES = 2**20, 2**26
 _REMEDY = "Put back a copy, or delete it and run the command that wrote it again."
-_SCORES = {"split": str | None, "samples": Count | None, "balanced": bool | None} | dict.fromkeys(
-    ("clean", "fgsm", "pgd-10"), float | None
-)
+_SCORES = {
+    **{"split": str, "samples": Count, "balanced": bool},
+    **{"clean": float, "fgsm": float | None, "pgd-10": float},
+}
 
 
 @dataclass(frozen=True)
@@ -82,9 +83,8 @@ def _tensors_checksum(tensors: Mapping[str, Tensor]) -> int:
     for name, tensor in sorted(tensors.items()):
         checksum = zlib.crc32(f"{name} {tensor.dtype} {list(tensor.shape)}".encode(), checksum)
         if tensor.numel():
-            checksum = zlib.crc32(
-                tensor.as_strided([tensor.numel()], [1]).view(torch.uint8).numpy(), checksum
-            )
+            flat = tensor.as_strided([tensor.numel()], [1])
+            checksum = zlib.crc32(flat.view(torch.uint8).numpy().data, checksum)
     return checksum
 
 
@@ -137,7 +137,7 @@ def read_checkpoint(path: Path, facts_only: bool = False) -> tuple[dict[str, Ten
     try:
         card = Card(**facts)
         require(card, Card)
-        require(card.validation, _SCORES)
+        require(card.validation, _SCORES if card.validation else dict)
     except TypeError:
         raise InputError(
             f"{path} is not a model checkpoint. Use best.safetensors or last.safetensors."

@@ -108,10 +108,16 @@ def _assess(
     }
     # No rank may still be writing its progress when those files are removed.
     ranks.most(0)
-    if save_examples is not None and ranks.leads:
-        results.save_examples(save_examples, result, subject.places, report)
-    if place and ranks.leads:
-        place.finish(report)
+    try:
+        if save_examples is not None and ranks.leads:
+            results.save_examples(save_examples, result, subject.places, report)
+        if place and ranks.leads:
+            place.finish(report)
+    except OSError:
+        # They may have taken hours, and a full disk has not kept the progress either.
+        scores = ", ".join(f"{name} {score:.2f}%" for name, score in result.accuracy.items())
+        logger.warning("These scores could not be stored: %s", scores)
+        raise
     return report
 
 

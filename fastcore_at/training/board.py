@@ -25,8 +25,8 @@ class Board:
             return
         try:
             # Not SummaryWriter: on a full disk its thread dies with a traceback.
-            from tensorboard.compat.proto.event_pb2 import Event, SessionLog
-            from tensorboard.summary.writer.record_writer import RecordWriter
+            from tensorboard.compat.proto.event_pb2 import Event, SessionLog  # type: ignore[import-untyped]
+            from tensorboard.summary.writer.record_writer import RecordWriter  # type: ignore[import-untyped]
         except ImportError:
             raise InputError("tensorboard=true needs TensorBoard: pip install tensorboard") from None
         self._folder.mkdir(exist_ok=True)

@@ -6,7 +6,7 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import filelock
 
@@ -16,6 +16,7 @@ from fastcore_at.models.checkpoint import Card, read_checkpoint, read_tensors
 from fastcore_at.options import option_types
 from fastcore_at.reporting.manifest import MANIFEST
 from fastcore_at.training.config_file import FORMAT_VERSION, read_config
+from fastcore_at.training.presets import PRESETS
 from fastcore_at.training.settings import INCIDENTAL, Settings
 
 _REMEDY = "Put back a copy, or delete it: the run's `train` command restores it from resume.safetensors."
@@ -23,13 +24,16 @@ _REMEDY = "Put back a copy, or delete it: the run's `train` command restores it 
 _IN_EVERY_CONFIG = {
     **dict.fromkeys(("method", "model", "data", "val_data", "test_data", "select_on"), str),
     **dict.fromkeys(("seed", "epochs", "image_size"), int),
+    "preset": Literal[*PRESETS],
     "eps": float | None,
     "norm": str | None,
     "identity": {"data": str, "model": str},
 }
 _NUMBERS = dict[str, float | None]
-_IN_EVERY_ROW = {"epoch": int, "seconds": float, "train": _NUMBERS, "attack_success_rate": float}
-_IN_EVERY_ROW |= {"hardware": str | None, "peak_memory": float | None, "start_up_seconds": float | None}
+_IN_EVERY_ROW = {
+    **{"epoch": int, "seconds": float, "train": _NUMBERS, "attack_success_rate": float},
+    **{"hardware": str | None, "peak_memory": float | None, "start_up_seconds": float | None},
+}
 
 
 @dataclass(frozen=True)
@@ -95,6 +99,10 @@ def checked_rows(rows: list[dict[str, Any]]) -> list[dict[str, Any]]:
         scores = row.get("validation", {})
         require([row.get("watch", {}), scores.get("live", {}), scores.get("average", {})], list[_NUMBERS])
         require(row.get("method", {}), dict)
+        if scores:
+            require(scores, {"split": str, "samples": int, "balanced": bool})
+            for kind in scores.keys() & {"live", "average"}:
+                require(scores[kind], {"clean": float, "pgd-10": float})
     return rows
 
 
@@ -119,24 +127,26 @@ def stored_config(run: Run) -> dict[str, Any] | None:
     return None
 
 
-def check_same_run(
-    run: Run, values: Mapping[str, Any], identity: Mapping[str, str], defaults: Mapping[str, Any]
-) -> None:
-    """A setting that the stored run lacks is newer than it, and counts as its entry in `defaults`."""
-    if (stored := stored_config(run)) is None:
-        return
-    now = json.loads(json.dumps({"format_version": FORMAT_VERSION, **values}))
-    was = stored.pop("identity")
-    # TOML has no None, so a key that is None now may have been left out for that reason.
-    added = [key for key in now if key not in stored and now[key] is not None]
-    stored |= json.loads(json.dumps({key: defaults.get(key) for key in added}, default=str))
+def as_stored(values: Mapping[str, Any], identity: Mapping[str, str]) -> dict[str, Any]:
+    """What config.toml gives back. TOML has no None, and no tuple."""
+    known = {key: value for key, value in values.items() if value is not None}
+    return json.loads(json.dumps({"format_version": FORMAT_VERSION, **known, "identity": identity}))
+
+
+def differences(stored: Mapping[str, Any], now: Mapping[str, Any], defaults: Mapping[str, Any]) -> list[str]:
+    """A setting that the stored config lacks is newer than it, and counts as its entry in `defaults`."""
+    was = json.loads(json.dumps({key: defaults.get(key) for key in now}, default=str)) | stored
     changes = [
-        f"{key} ({stored.get(key)} there, {now.get(key)} now)"
-        for key in now | stored
-        if key not in INCIDENTAL and stored.get(key) != now.get(key)
+        f"{key} ({was[key]} there, {now.get(key)} now)"
+        for key in was
+        if key not in (*INCIDENTAL, "identity") and was[key] != now.get(key)
     ]
-    changes += [f"the content of {key}" for key in {**identity, **was} if was.get(key) != identity.get(key)]
-    if changes:
+    before, after = stored["identity"], now["identity"]
+    return changes + [f"the content of {key}" for key in after | before if before.get(key) != after.get(key)]
+
+
+def check_same_run(run: Run, config: Mapping[str, Any], defaults: Mapping[str, Any]) -> None:
+    if (stored := stored_config(run)) and (changes := differences(stored, config, defaults)):
         raise InputError(
             f"{run.path} holds a run with other settings: {'; '.join(changes)}. Choose another --out."
         )

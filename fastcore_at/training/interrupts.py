@@ -30,6 +30,8 @@ def deferred_signals(
 
     def note(number: int, frame: FrameType | None) -> None:
         if number == signal.SIGINT and number in received:
+            if callable(usual := before[signal.SIGINT]):
+                usual(number, frame)
             raise KeyboardInterrupt
         received.append(number)
 

@@ -34,7 +34,8 @@ class Diverged(FastcoreError):
 
 
 def scores_text(scores: Mapping[str, Any]) -> str:
-    return " ".join(f"{name} {scores[name]:.1f}" for name in ("clean", "fgsm", ROBUST) if name in scores)
+    names = (name for name in ("clean", "fgsm", ROBUST) if scores.get(name) is not None)
+    return " ".join(f"{name} {scores[name]:.1f}" for name in names)
 
 
 def _watch(scores: Mapping[str, float], pgd: str, samples: int | None) -> dict[str, Any]:
@@ -47,7 +48,7 @@ def _stored_best(run: Run) -> tuple[float, dict[str, Any]] | None:
     if not (path := run.tensors_path("best")).exists():
         return None
     card = read_checkpoint(path)[1]
-    if not card.validation.keys() >= {"clean", ROBUST}:
+    if not card.validation:
         raise InputError(f"{path} has no scores, so it is not this run's. Move it away.")
     return card.epoch, card.validation
 

@@ -39,8 +39,10 @@ def add_probes(study: Study, checkpoint: str, samples: int, device: str) -> None
 def _probe(trial: Trial, checkpoint: str, samples: int, device: str) -> Probe:
     card = read_checkpoint(path := find_checkpoint(trial.folder, checkpoint), facts_only=True)[1]
     # At the eps of training, unless it was only scored at another, as a sweep over eps does.
-    trained = card.eps, card.norm
-    scored = [(score.conditions.eps, score.conditions.norm) for score in trial.scores]
+    trained: tuple[float, Any] = card.eps, card.norm
+    scored: list[tuple[float, Any]] = [
+        (score.conditions.eps, score.conditions.norm) for score in trial.scores
+    ]
     threat = Threat(*(trained if trained in scored or not scored else scored[0]))
     if not threat.eps:
         raise InputError("Its eps is 0.")

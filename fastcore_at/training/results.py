@@ -2,6 +2,7 @@
 
 import glob
 import hashlib
+import itertools
 import json
 import tempfile
 from collections.abc import Mapping
@@ -22,7 +23,7 @@ FORMAT_VERSION = 1
 FOLDER = "evaluations"
 _IN_EVERY_RESULT = {
     **dict.fromkeys(("date", "data", "data_digest", "split", "norm"), str),
-    **{"samples": int, "eps": float, "accuracy": dict[str, float]},
+    **{"samples": int, "eps": float, "step_size": float, "accuracy": dict[str, float]},
     **{"titles": dict[str, str], "warnings": list[str]},
 }
 
@@ -53,16 +54,19 @@ class Place:
             leftover.unlink(missing_ok=True)
 
 
+def read_result(path: Path) -> dict[str, Any]:
+    with parsing(path, "Delete it, and score the run again."):
+        report = json.loads(path.read_bytes())
+        check_version(path, report["format_version"], FORMAT_VERSION)
+        require(report, _IN_EVERY_RESULT)
+        for stage in itertools.chain(*report["stages"].values()):
+            require(stage, {"restarts": int})
+    return report
+
+
 def stored_results(run: str | Path) -> list[dict[str, Any]]:
     """The finished evaluations in a run's folder, oldest first."""
-    reports = []
-    for path in Path(run, FOLDER).glob("*.json"):
-        with parsing(path, "Delete it, and run `eval` again."):
-            report = json.loads(path.read_bytes())
-            check_version(path, report["format_version"], FORMAT_VERSION)
-            require(report, _IN_EVERY_RESULT)
-        reports.append(report)
-    return sorted(reports, key=lambda report: report["date"])
+    return sorted(map(read_result, Path(run, FOLDER).glob("*.json")), key=lambda report: report["date"])
 
 
 def make_writable(folder: Path) -> None:

@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import json
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -19,8 +18,8 @@ from fastcore_at.models import build_model
 from fastcore_at.models.checkpoint import is_own_model, read_checkpoint
 from fastcore_at.options import in_255ths
 from fastcore_at.training.assembly import Assembly, assemble
-from fastcore_at.training.config_file import FORMAT_VERSION, write_config
-from fastcore_at.training.folder import Run, check_same_run, locked, stored_config, write_history
+from fastcore_at.training.config_file import write_config
+from fastcore_at.training.folder import Run, as_stored, check_same_run, locked, stored_config, write_history
 from fastcore_at.training.identity import model_digest
 from fastcore_at.training.job import Job, device_for, plan
 from fastcore_at.training.loop import Loop, scores_text
@@ -116,8 +115,7 @@ def _train(run: Run, job: Job, model: nn.Module, display: Display, ranks: Ranks)
     _check_same_job(ranks, values, identity)
     parts = assemble(job, model, ranks)
     state = parts.state
-    known = {key: value for key, value in values.items() if value is not None}
-    state.config = json.loads(json.dumps({"format_version": FORMAT_VERSION, **known, "identity": identity}))
+    state.config = as_stored(values, identity)
     if not ranks.leads:
         # The ranks have built the same model, but must not drop out the same units.
         _seed_generators(settings.seed + (ranks.rank << 24), job.device)
@@ -125,7 +123,7 @@ def _train(run: Run, job: Job, model: nn.Module, display: Display, ranks: Ranks)
 
         def open_folder() -> tuple[bool, bool]:
             lock.enter_context(locked(run))
-            check_same_run(run, values, identity, job.defaults)
+            check_same_run(run, state.config, job.defaults)
             resumes = run.tensors_path("resume").exists()
             if resumes and not run.config_path.exists():
                 write_config(run.config_path, values, identity)
@@ -140,7 +138,7 @@ def _train(run: Run, job: Job, model: nn.Module, display: Display, ranks: Ranks)
         held_out = functools.partial(_reviewed, job.splits.validation, settings.batch_size // ranks.world)
         loop = Loop(run, settings, state, parts.feeding, parts.card, parts.validator, display, held_out)
         if resumes:
-            state.restore(run.tensors_path("resume"))
+            state.restore(run.tensors_path("resume"), job.defaults)
             loop.mend()
         if has_ended or len(state.log.rows) >= settings.epochs:
             display.say(f"The run in {run.path} is already finished.")

@@ -1,5 +1,6 @@
 """Everything that a run needs to go on, as one file."""
 
+from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
@@ -12,8 +13,7 @@ from fastcore_at.engine.engine import Engine
 from fastcore_at.errors import InputError, is_out_of_memory
 from fastcore_at.files import require
 from fastcore_at.models.checkpoint import read_tensors, write_tensors
-from fastcore_at.training.folder import checked_rows
-from fastcore_at.training.settings import INCIDENTAL
+from fastcore_at.training.folder import checked_rows, differences
 
 
 @dataclass
@@ -60,7 +60,7 @@ class State:
         facts = {"log": asdict(self.log), "metrics": engine.metrics.names, "total_steps": self.total_steps}
         ranks.lead(lambda: write_tensors(path, tensors, facts | {"config": self.config}))
 
-    def restore(self, path: Path) -> None:
+    def restore(self, path: Path, defaults: Mapping[str, Any]) -> None:
         """Rank 0 reads, so the others need not see the folder. They may be more or fewer than saved it."""
         ranks = self.engine.ranks
         tensors, facts = ranks.lead(lambda: read_tensors(path))
@@ -70,8 +70,7 @@ class State:
                 f"{facts['total_steps']}. Resume it on as many ranks as it began on."
             )
         try:
-            saved = facts.get("config", {})
-            if any(saved.get(key, now) != now for key, now in self.config.items() if key not in INCIDENTAL):
+            if differences(facts.get("config", self.config), self.config, defaults):
                 raise ValueError("its settings differ")
             self._take(tensors, facts)
         except (ValueError, LookupError, TypeError, AttributeError, RuntimeError) as error:
@@ -104,9 +103,10 @@ class State:
         self.log, self.engine.metrics.names = Log(**facts["log"]), facts["metrics"]
         require(self.log, Log)
         require(self.engine.metrics.names, list[str])
-        checked_rows(self.log.rows)
-        if not 0 <= self.engine.steps <= self.total_steps:
-            raise ValueError("its step is outside the run")
+        for row in checked_rows(self.log.rows):
+            require(row, {"step": int, "collapsed": bool})
+        if not (0 < self.engine.steps <= self.total_steps and {"loss", "accuracy"} <= set(facts["metrics"])):
+            raise ValueError("it is of no step of the run")
 
     def is_finite(self) -> bool:
         tensors = (*self.model.state_dict().values(), *self.engine.averaged_tensors())

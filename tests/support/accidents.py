@@ -1,5 +1,6 @@
 """What can befall a process of `children`. Each function here returns something for it to call first."""
 
+import contextlib
 import ctypes
 import functools
 import itertools
@@ -35,6 +36,14 @@ def later(function):
 def signals(*numbers):
     for number in numbers:
         signal.raise_signal(number)
+
+
+@later
+def garbles_a_ctrl_c():
+    """As PyTorch does, if one comes while it imports NumPy."""
+    with contextlib.suppress(KeyboardInterrupt):
+        signal.raise_signal(signal.SIGINT)
+    raise RecursionError
 
 
 @later

@@ -105,8 +105,9 @@ def test_a_full_disk_under_tensorboard(unbroken):
     ],
 )
 def test_a_full_disk_or_a_kill_in_other_commands_leaves_nothing_behind(line, name):
-    error = command(line, at_write(name, 0, disk_fills())).error
-    assert name.removesuffix(".json") in error and "Make room" in error
+    ending = command(line, at_write(name, 0, disk_fills()))
+    assert name.removesuffix(".json") in ending.said and "Make room" in ending.error
+    assert name != ".json" or "could not be stored: clean " in ending.said
     assert not list(Path().rglob("*.partial"))
     if not line.startswith("export"):
         assert command(line, at_write(name, 0, accidents.killed_after(20))).code == -signal.SIGKILL
@@ -252,6 +253,7 @@ def test_ctrl_c_during_start_up_or_twice_stops_at_once(unbroken):
     twice = signals(signal.SIGINT, signal.SIGINT)
     for moment in (
         at_call(LOADING, 0, signals(signal.SIGINT)),
+        at_call(LOADING, 0, accidents.garbles_a_ctrl_c()),
         at_call(STEP, 4, twice),
         at_call("os:fsync", 3, twice),
     ):

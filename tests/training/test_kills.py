@@ -19,7 +19,7 @@ TRAIN += "--precision fp32 --set val_samples=4 --set hold_out=4"
 # LAW has an average and a gate; PGI stores rows for each sample. The second also saves after every step.
 RUNS = {
     "law": f"{TRAIN} --method law --set ema_decay=0.5 --set validations=3",
-    "pgi": f"{TRAIN} --method pgi --set save_every=0 --set validations=1",
+    "pgi": f"{TRAIN} --method pgi --set save_every=0 --set validations=1 --set watch_samples=0",
 }
 KILLS = {"start-up": 2, "steps": 4, "validation": 3, "files": 6, "final save": 1, "final files": 4}
 # These die inside a write, of their first or second version.

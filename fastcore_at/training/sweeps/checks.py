@@ -16,7 +16,7 @@ from fastcore_at.loaders import has_split
 from fastcore_at.methods import Method
 from fastcore_at.models import build_model
 from fastcore_at.models.checkpoint import is_own_model
-from fastcore_at.training.folder import Run, check_same_run, stored_config
+from fastcore_at.training.folder import Run, as_stored, check_same_run, stored_config
 from fastcore_at.training.identity import model_digest
 from fastcore_at.training.job import plan
 from fastcore_at.training.request import IN_MEMORY, Request, read_request
@@ -66,7 +66,9 @@ class Checker:
         job.method.confidence(data.num_classes)
         digest, flops = self._model_facts(settings.model, data.shape, data.num_classes)
         if folder:
-            check_same_run(Run(folder), job.values(), job.identity | {"model": digest}, job.defaults)
+            check_same_run(
+                Run(folder), as_stored(job.values(), job.identity | {"model": digest}), job.defaults
+            )
         given = {key: value for key, value in request.given.items() if key != "seed"}
         return Preview(
             json.loads(json.dumps(given)),

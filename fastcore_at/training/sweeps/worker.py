@@ -26,7 +26,7 @@ from fastcore_at.reporting.manifest import CHECKPOINTS
 from fastcore_at.training.assessment import assess
 from fastcore_at.training.folder import Run
 from fastcore_at.training.progress import Display
-from fastcore_at.training.results import Place
+from fastcore_at.training.results import Place, read_result
 from fastcore_at.training.run import train
 from fastcore_at.training.sweeps.process import SECONDS_TO_SAVE
 
@@ -95,7 +95,7 @@ def _as_last(run: Run, of_best: Path) -> dict[str, Any]:
     """Stores what `eval` would, without attacking the same weights a second time."""
     place = Place(of_best.parent, of_best.stem.replace("best", "last", 1))
     own = {"checkpoint": str(run.tensors_path("last")), "stored": str(place.result)}
-    report = json.loads(of_best.read_text(encoding="utf-8")) | own | {"split_chose_checkpoint": False}
+    report = read_result(of_best) | own | {"split_chose_checkpoint": False}
     place.finish(report)
     return report
 
