@@ -60,7 +60,7 @@ def check_version(path: Path, found: object, newest: int) -> None:
 
 
 @contextmanager
-def parsing(path: Path, remedy: str) -> Iterator[None]:
+def parsing(path: Path, what: str, remedy: str) -> Iterator[None]:
     """For a block that reads a text file of ours, which may have been cut, edited or forged."""
     if path.exists() and not (path.is_file() and path.stat().st_size <= MOST_TEXT_BYTES):
         raise InputError(f"{path} is not a plain file of at most {MOST_TEXT_BYTES >> 20} MiB. {remedy}")
@@ -69,7 +69,7 @@ def parsing(path: Path, remedy: str) -> Iterator[None]:
     except UnknownVersion:
         raise
     except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
-        raise InputError(f"{path} is cut short or damaged. {remedy}") from error
+        raise InputError(f"{path} is not {what}, or is cut short. {remedy}") from error
 
 
 def require(value: object, kind: Any) -> None:

@@ -68,13 +68,13 @@ class Run:
     def config(self) -> dict[str, Any]:
         if not self.config_path.exists():
             raise InputError(f"{self.path} has no config.toml, so it is not a run.")
-        with parsing(self.config_path, _REMEDY):
+        with parsing(self.config_path, "a run's config", _REMEDY):
             return _checked(read_config(self.config_path))
 
     @property
     def history(self) -> list[dict[str, Any]]:
         """One row for each finished epoch."""
-        with parsing(self.metrics_path, _REMEDY):
+        with parsing(self.metrics_path, "a run's log", _REMEDY):
             return checked_rows(list(map(json.loads, self.metrics_path.read_bytes().splitlines())))
 
     @property
@@ -116,7 +116,7 @@ def stored_config(run: Run) -> dict[str, Any] | None:
     if run.config_path in found and any(path in found for path in run.tensor_files):
         return run.config
     if resume in found and (config := read_tensors(resume, facts_only=True)[1].get("config")):
-        with parsing(resume, "Delete it."):
+        with parsing(resume, "a run's state", "Put back a copy, or delete it."):
             return _checked(config)
     if run.config_path in found and "identity" in read_config(run.config_path):
         return run.config if run.metrics_path in found and run.history else None

@@ -37,7 +37,8 @@ def gather(folders: Sequence[Path]) -> Study:
 
 
 def open_manifest(folder: Path) -> Manifest | None:
-    with parsing(folder / MANIFEST, "Delete it and run the sweep again: finished runs are kept."):
+    remedy = "Delete it and run the sweep again: finished runs are kept."
+    with parsing(folder / MANIFEST, "a sweep's manifest", remedy):
         require(manifest := read_manifest(folder), Manifest | None)
     return manifest
 

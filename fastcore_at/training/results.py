@@ -55,7 +55,7 @@ class Place:
 
 
 def read_result(path: Path) -> dict[str, Any]:
-    with parsing(path, "Delete it, and score the run again."):
+    with parsing(path, "the result of an evaluation", "Delete it, and score the run again."):
         report = json.loads(path.read_bytes())
         check_version(path, report["format_version"], FORMAT_VERSION)
         require(report, _IN_EVERY_RESULT)

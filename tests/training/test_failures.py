@@ -164,7 +164,7 @@ def test_the_log_and_the_last_checkpoint_are_restored_unasked(finished, unbroken
     for path, damage in ((RUN.metrics_path, cut), (RUN.tensors_path("last"), flipped)):
         path.write_bytes(damage(path.read_bytes()))
     assert "last.safetensors is damaged" in command(f"eval run {MODEL} --checkpoint last").error
-    assert "metrics.jsonl is cut short" in succeeds("report run").printed.replace("\\", "")
+    assert "metrics.jsonl is not a run's log" in succeeds("report run").printed.replace("\\", "")
     assert_recovers(unbroken)
 
 

@@ -174,7 +174,7 @@ def test_a_config_is_refused_wherever_it_is_cut(run):
     whole = run.config_path.read_bytes().rstrip()
     for size in range(0, len(whole), 7):
         run.config_path.write_bytes(whole[:size])
-        with pytest.raises(fat.InputError, match=r"config\.toml is cut short"):
+        with pytest.raises(fat.InputError, match=r"config\.toml is not a run's config"):
             assess(run.path, "clean")
 
 
@@ -211,7 +211,7 @@ def test_a_file_that_could_not_be_read_to_its_end_is_refused(name, kind, run):
         os.mkfifo(path)
     else:
         path.write_text("a = " * (name == "config.toml") + "[" * 10**5)
-    with pytest.raises(fat.InputError, match=f"{name} is (not a plain file|cut short)"):
+    with pytest.raises(fat.InputError, match=f"{name} is not a (plain file|run's)"):
         run.config, run.history  # noqa: B018
 
 
