@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Annotated, Any, Literal, Union, get_args, get_origin, get_type_hints
 
 from fastcore_at.errors import NO_ROOM, InputError
+from fastcore_at.options import Rule
 
 MOST_TEXT_BYTES = 64 * 2**20
 
@@ -83,7 +84,7 @@ def _fits(value: Any, kind: Any) -> bool:
     if origin in (Union, types.UnionType):
         return any(_fits(value, choice) for choice in arguments)
     if origin is Annotated:
-        return _fits(value, arguments[0]) and arguments[1].holds(value)
+        return _fits(value, arguments[0]) and all(a.holds(value) for a in arguments if isinstance(a, Rule))
     if origin is Literal:
         return value in arguments
     if origin in (list, tuple):
