@@ -68,17 +68,14 @@ def joined(device: torch.device) -> Iterator[Ranks]:
             raise InputError(f"RANK and WORLD_SIZE are set, but the job cannot be joined: {error}") from error
         atexit.register(_leave)
     try:
-        ranks, level, beats = (
-            Ranks(distributed.group.WORLD),
-            logger.level,
-            _beat_group(distributed.group.WORLD),
-        )
+        ranks, level = Ranks(distributed.group.WORLD), logger.level
+        _beat_group(distributed.group.WORLD)
     except RuntimeError as error:
         atexit.unregister(_leave)
         raise RankLost(f"The ranks could not meet, as when one dies while it starts: {error}") from error
     logger.setLevel(level if ranks.leads else logging.ERROR)
     try:
-        with _watching(ranks, beats):
+        with _watching(ranks):
             yield ranks
             ranks.most(0)
     except BaseException:
@@ -102,9 +99,9 @@ def _beat_group(world: Any) -> Any:
 
 
 @contextlib.contextmanager
-def _watching(ranks: Ranks, group: Any) -> Iterator[None]:
+def _watching(ranks: Ranks) -> Iterator[None]:
     """NCCL's own watchdog does not see into a replay, which would wait for a dead rank for ever."""
-    leaving = threading.Event()
+    group, leaving = _beat_group(distributed.group.WORLD), threading.Event()
 
     def watch() -> None:
         lost, gone = "Another rank has died, or cannot be reached", torch.tensor(-1, device="cpu")

@@ -1,6 +1,7 @@
 """Builds the parts of a run round its model: optimiser, engine, feed and validator."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import nn
@@ -38,7 +39,7 @@ class Assembly:
     validator: Validator
 
 
-def assemble(job: Job, model: nn.Module, ranks: Ranks) -> Assembly:
+def assemble(job: Job, model: nn.Module, ranks: Ranks, config: dict[str, Any]) -> Assembly:
     settings, data, extra = job.settings, job.splits.train, job.splits.extra
     timetable = Timetable(settings, job.splits, job.method.updates_per_batch(), ranks)
     last = timetable.phases[-1]
@@ -75,7 +76,7 @@ def assemble(job: Job, model: nn.Module, ranks: Ranks) -> Assembly:
             layout=layout,
         )
 
-    state = State(model, optimizer, engine, timetable.total)
+    state = State(model, optimizer, engine, timetable.total, config, job.defaults)
     return Assembly(state, Feeding(timetable, engine, open_for), loader, card, validator)
 
 

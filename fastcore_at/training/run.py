@@ -113,9 +113,8 @@ def _train(run: Run, job: Job, model: nn.Module, display: Display, ranks: Ranks)
     settings, values = job.settings, job.values()
     identity = job.identity | {"model": model_digest(model, is_own_model(settings.model))}
     _check_same_job(ranks, values, identity)
-    parts = assemble(job, model, ranks)
+    parts = assemble(job, model, ranks, as_stored(values, identity))
     state = parts.state
-    state.config = as_stored(values, identity)
     if not ranks.leads:
         # The ranks have built the same model, but must not drop out the same units.
         _seed_generators(settings.seed + (ranks.rank << 24), job.device)
@@ -138,7 +137,7 @@ def _train(run: Run, job: Job, model: nn.Module, display: Display, ranks: Ranks)
         held_out = functools.partial(_reviewed, job.splits.validation, settings.batch_size // ranks.world)
         loop = Loop(run, settings, state, parts.feeding, parts.card, parts.validator, display, held_out)
         if resumes:
-            state.restore(run.tensors_path("resume"), job.defaults)
+            state.restore(run.tensors_path("resume"))
             loop.mend()
         if has_ended or len(state.log.rows) >= settings.epochs:
             display.say(f"The run in {run.path} is already finished.")

@@ -1,6 +1,5 @@
 """Everything that a run needs to go on, as one file."""
 
-from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
@@ -31,8 +30,10 @@ class State:
     optimizer: torch.optim.Optimizer
     engine: Engine
     total_steps: int
-    config: dict[str, Any] = field(default_factory=dict)
+    config: dict[str, Any]
     """A copy of config.toml, from which that can be restored."""
+    defaults: dict[str, Any]
+    """For the settings that an older copy lacks."""
     log: Log = field(default_factory=Log)
 
     def _parameter_names(self) -> list[str]:
@@ -60,7 +61,7 @@ class State:
         facts = {"log": asdict(self.log), "metrics": engine.metrics.names, "total_steps": self.total_steps}
         ranks.lead(lambda: write_tensors(path, tensors, facts | {"config": self.config}))
 
-    def restore(self, path: Path, defaults: Mapping[str, Any]) -> None:
+    def restore(self, path: Path) -> None:
         """Rank 0 reads, so the others need not see the folder. They may be more or fewer than saved it."""
         ranks = self.engine.ranks
         tensors, facts = ranks.lead(lambda: read_tensors(path))
@@ -70,7 +71,7 @@ class State:
                 f"{facts['total_steps']}. Resume it on as many ranks as it began on."
             )
         try:
-            if differences(facts.get("config", self.config), self.config, defaults):
+            if differences(facts.get("config", self.config), self.config, self.defaults):
                 raise ValueError("its settings differ")
             self._take(tensors, facts)
         except (ValueError, LookupError, TypeError, AttributeError, RuntimeError) as error:
