@@ -6,7 +6,7 @@ import typer
 
 from fastcore_at import heap
 from fastcore_at.cli import evaluate, export, info, pack, report, sweep, train
-from fastcore_at.errors import FastcoreError
+from fastcore_at.errors import describe, keeping_interrupts
 
 app = typer.Typer(
     help="Adversarial training on fused Triton kernels, one CUDA graph a step.",
@@ -29,10 +29,12 @@ app.command("doctor")(info.doctor)
 def main(args: list[str] | None = None) -> None:
     heap.keep_freed_memory()
     try:
-        app(args, prog_name="fastcore-at")
-    except (FastcoreError, OSError) as error:
-        sys.exit(f"error: {error}")
-    except (MemoryError, RuntimeError) as error:
-        if not isinstance(error, MemoryError) and type(error).__name__ != "OutOfMemoryError":
+        with keeping_interrupts():
+            app(args, prog_name="fastcore-at")
+    except KeyboardInterrupt as interrupt:
+        print(f"error: {describe(interrupt)}", file=sys.stderr)
+        sys.exit(130)
+    except Exception as error:
+        if (words := describe(error)) is None:
             raise
-        sys.exit(f"error: out of memory. Try a smaller --batch-size. {str(error).partition('. GPU')[0]}")
+        sys.exit(f"error: {words}")

@@ -9,8 +9,10 @@ from torch import Tensor, nn
 
 from fastcore_at.engine.capture import generator_states, restore_generators
 from fastcore_at.engine.engine import Engine
-from fastcore_at.errors import InputError
+from fastcore_at.errors import InputError, is_out_of_memory
+from fastcore_at.files import require
 from fastcore_at.models.checkpoint import read_tensors, write_tensors
+from fastcore_at.training.folder import checked_rows, differences
 
 
 @dataclass
@@ -28,6 +30,10 @@ class State:
     optimizer: torch.optim.Optimizer
     engine: Engine
     total_steps: int
+    config: dict[str, Any]
+    """A copy of config.toml, from which that can be restored."""
+    defaults: dict[str, Any]
+    """For the settings that an older copy lacks."""
     log: Log = field(default_factory=Log)
 
     def _parameter_names(self) -> list[str]:
@@ -53,7 +59,7 @@ class State:
             f"{part}.{name}": tensor for part, named in parts.items() for name, tensor in named.items()
         }
         facts = {"log": asdict(self.log), "metrics": engine.metrics.names, "total_steps": self.total_steps}
-        ranks.lead(lambda: write_tensors(path, tensors, facts))
+        ranks.lead(lambda: write_tensors(path, tensors, facts | {"config": self.config}))
 
     def restore(self, path: Path) -> None:
         """Rank 0 reads, so the others need not see the folder. They may be more or fewer than saved it."""
@@ -64,6 +70,19 @@ class State:
                 f"On {ranks.world} ranks the run would have {self.total_steps} steps, not its "
                 f"{facts['total_steps']}. Resume it on as many ranks as it began on."
             )
+        try:
+            if differences(facts.get("config", self.config), self.config, self.defaults):
+                raise ValueError("its settings differ")
+            self._take(tensors, facts)
+        except (ValueError, LookupError, TypeError, AttributeError, RuntimeError) as error:
+            if is_out_of_memory(error):
+                raise
+            raise InputError(
+                f"{path} is not the state of this run. Put back the right file, or delete it to start again."
+            ) from error
+
+    def _take(self, tensors: dict[str, Tensor], facts: dict[str, Any]) -> None:
+        ranks = self.engine.ranks
 
         def part(prefix: str) -> dict[str, Tensor]:
             return {name.removeprefix(prefix): tensors[name] for name in tensors if name.startswith(prefix)}
@@ -83,6 +102,12 @@ class State:
         if generators := part(_generator_part(ranks.rank) + "."):
             restore_generators(generators, self.engine.device)
         self.log, self.engine.metrics.names = Log(**facts["log"]), facts["metrics"]
+        require(self.log, Log)
+        require(self.engine.metrics.names, list[str])
+        for row in checked_rows(self.log.rows):
+            require(row, {"step": int, "collapsed": bool})
+        if not (0 < self.engine.steps <= self.total_steps and {"loss", "accuracy"} <= set(facts["metrics"])):
+            raise ValueError("it is of no step of the run")
 
     def is_finite(self) -> bool:
         tensors = (*self.model.state_dict().values(), *self.engine.averaged_tensors())
