@@ -51,7 +51,9 @@ def unknown(kind: str, name: str, known: Iterable[str]) -> InputError:
 
 
 def _suggestion(name: str, known: Iterable[str]) -> str:
-    return "".join(f" Did you mean {close}?" for close in difflib.get_close_matches(name.lower(), known, n=1))
+    spellings = {each.lower(): each for each in known}
+    close = difflib.get_close_matches(name.lower(), spellings, n=1)
+    return f" Did you mean {spellings[close[0]]}?" if close else ""
 
 
 def check_owners(
