@@ -1,19 +1,34 @@
 """Bring arrays as people save them to one layout and one scale, or say why that cannot be done."""
 
+import sys
 from typing import Any
 
 import numpy as np
-import torch
 
 from fastcore_at.errors import InputError
+from fastcore_at.loaders.guards import check_fits_in_memory
 
 # How far float32 arithmetic, such as x * (1 / 255) or a resize, may stray from the value that it means.
 ROUNDING = 1e-6
 MOST_COLOUR_CHANNELS = 4
+MAX_CLASSES = 1 << 20
+# What a sample costs beside its pixels: its label, and its places in an order and a hold-out.
+_BYTES_A_SAMPLE = 64
+
+
+def check_count(samples: int) -> None:
+    check_fits_in_memory(samples * _BYTES_A_SAMPLE)
+
+
+def is_tensor(values: Any) -> bool:
+    """Without importing PyTorch, which takes longer than packing CIFAR does."""
+    return isinstance(values, getattr(sys.modules.get("torch"), "Tensor", ()))
 
 
 def as_array(values: Any) -> np.ndarray:
-    if isinstance(values, torch.Tensor):
+    if is_tensor(values):
+        import torch
+
         return (values.float() if values.dtype == torch.bfloat16 else values).numpy(force=True)
     try:
         return np.asarray(values)
@@ -93,6 +108,7 @@ def as_labels(values: Any) -> np.ndarray:
         )
     if labels.dtype.kind not in "biuf":
         raise InputError(f"the labels have type {labels.dtype}, but must be class numbers")
+    check_count(len(labels))
     with np.errstate(invalid="ignore"):
         numbers = labels.astype(np.int64, order="C")
         inexact = numbers != labels
@@ -100,4 +116,6 @@ def as_labels(values: Any) -> np.ndarray:
         raise InputError(f"label {labels[inexact][0]} is not a class number")
     if (numbers < 0).any():
         raise InputError(f"label {numbers.min()} is negative, but classes are numbered from 0")
+    if (numbers >= MAX_CLASSES).any():
+        raise InputError(f"label {numbers.max()} is not a class number: the limit is {MAX_CLASSES:,} classes")
     return numbers

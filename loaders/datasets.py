@@ -6,12 +6,11 @@ import threading
 from collections.abc import Iterator, Sized
 
 import numpy as np
-import torch
 from PIL import Image
 from torch.utils.data import Dataset, IterableDataset
 
 from fastcore_at.errors import InputError
-from fastcore_at.loaders.arrays import as_array, as_levels, channels_last, rounded_to_levels
+from fastcore_at.loaders.arrays import as_array, as_levels, channels_last, is_tensor, rounded_to_levels
 from fastcore_at.loaders.decoding import pillow_pixels
 from fastcore_at.loaders.guards import is_small, naming
 from fastcore_at.loaders.imageset import ImageSet
@@ -114,5 +113,5 @@ def _read_sample(dataset: Dataset, index: int) -> tuple[np.ndarray, np.ndarray]:
     if isinstance(image, Image.Image):
         block = pillow_pixels(image)[None]
     else:
-        block = channels_last(as_array(image)[None], from_torch=isinstance(image, torch.Tensor))
+        block = channels_last(as_array(image)[None], from_torch=is_tensor(image))
     return block, as_array(label).flatten()

@@ -12,6 +12,7 @@ from fastcore_at.errors import InputError
 from fastcore_at.loaders.arrays import rounded_to_levels
 
 MAX_PIXELS = 1 << 26
+MAX_FILE_BYTES = 1 << 30
 # Not all of Pillow's formats: it hands some, such as EPS, to other programs.
 _FORMATS = ("JPEG", "PNG", "PPM", "BMP", "GIF", "WEBP", "TIFF", "JPEG2000", "AVIF")
 _GREY_MODES = ("1", "L", "I", "F")
@@ -43,18 +44,22 @@ def decode(content: bytes | memoryview, at_least: int | None = None) -> np.ndarr
         return _upright_rgb(image)
 
 
-def examine(content: bytes) -> Facts:
-    """Prove that a file decodes. A JPEG does so at an eighth of its size, which still reads all of it."""
+def examine(content: bytes, room: int) -> tuple[Facts, np.ndarray | None]:
+    """Prove that a file decodes, and give its pixels if they fit in `room` bytes.
+
+    A larger JPEG is decoded at an eighth of its size, which still reads all of it.
+    """
     with _opened(content) as image:
         width, height = image.size
-        image.draft(None, (1, 1))
+        if not (is_kept := 3 * width * height <= room):
+            image.draft(None, (1, 1))
         pixels, turn = _upright_rgb(image), _turn(image)
         if image.format not in ("JPEG", "MPO"):
             height, width, _ = pixels.shape
         elif turn in (_TURNS[5], _TURNS[6], _TURNS[7], _TURNS[8]):
             height, width = width, height
         is_plain = image.format == "JPEG" and image.mode in ("RGB", "L") and turn is None
-        return Facts(height, width, is_plain, int(pixels.max()))
+        return Facts(height, width, is_plain, int(pixels.max())), pixels if is_kept else None
 
 
 def is_image_file(path: str) -> bool:
@@ -85,7 +90,7 @@ def _opened(content: bytes | memoryview) -> Iterator[Image.Image]:
             if image.width * image.height > MAX_PIXELS:
                 raise Image.DecompressionBombError
             yield image
-    except InputError:
+    except (InputError, MemoryError):
         raise
     except (Image.DecompressionBombError, Image.DecompressionBombWarning) as error:
         raise InputError(f"it claims over {MAX_PIXELS:,} pixels, so it is not decoded") from error

@@ -12,18 +12,19 @@ import torch
 from fastcore_at.errors import InputError
 from fastcore_at.kernels.gather import gather_batch
 from fastcore_at.kernels.philox import make_key
-from fastcore_at.loaders.guards import GIB, memory_limit
+from fastcore_at.loaders.guards import amount, check_fits_in_memory, naming
 from fastcore_at.loaders.imageset import ImageSet
 from fastcore_at.loaders.lazyset import Data, LazySet
+from fastcore_at.loaders.machine import cores, memory_limit
 from fastcore_at.loaders.order import Order, evaluation_parts
-from fastcore_at.loaders.parallel import cores
+from fastcore_at.loaders.parallel import Workers
 from fastcore_at.loaders.resident import ResidentFeed
 from fastcore_at.loaders.stacking import stack_array
 from fastcore_at.loaders.stores import ArrayStore
 from fastcore_at.loaders.streaming.assembly import Assembler, Job
 from fastcore_at.loaders.streaming.feed import StreamingFeed
 from fastcore_at.loaders.streaming.libraries import LIBRARIES
-from fastcore_at.loaders.streaming.prefetch import Prefetcher
+from fastcore_at.loaders.streaming.prefetch import SLOTS, Prefetcher
 from fastcore_at.loaders.streaming.slots import Buffers
 from fastcore_at.loaders.training_feed import Augmentation, Drawn, TrainingFeed
 
@@ -52,11 +53,9 @@ def choose_loader(
     if augmentation.resized_crop:
         why = "random resized crops are cut from the stored images"
     elif is_in_memory or size <= _resident_limit(device):
-        return Choice("resident", f"the {_amount(size)} of images fit on the device")
+        return Choice("resident", f"the {amount(size)} of images fit on the device")
     else:
-        why = (
-            f"the {_amount(size)} of images are over the {_amount(_resident_limit(device))} kept on a device"
-        )
+        why = f"the {amount(size)} of images are over the {amount(_resident_limit(device))} kept on a device"
     if device.type == "cuda" and not LIBRARIES["dali"].obstacle(data):
         return Choice("dali", f"{why}, and DALI decodes JPEG on the GPU")
     if not LIBRARIES["ffcv"].obstacle(data):
@@ -144,14 +143,16 @@ def _prefetcher(
     workers: int | None,
     replaces: bool,
 ) -> Prefetcher:
-    workers = workers or max(1, cores() // _local_ranks())
     lazy, library = [_lazy(each, image_size) for each in sets], LIBRARIES.get(name)
-    channels, height, width = lazy[0].shape
-    inputs = Buffers.zeros((batch_size, height, width, channels), _pixel_type(sets[0]), device)
+    (channels, height, width), dtype = lazy[0].shape, _pixel_type(sets[0])
+    with naming(f"Streaming batches of {batch_size} images of {height}x{width} pixels"):
+        check_fits_in_memory((SLOTS + 1) * batch_size * height * width * channels * dtype.itemsize)
+    inputs = Buffers.zeros((batch_size, height, width, channels), dtype, device)
+    threads = Workers(workers or max(1, cores() // _local_ranks()))
     decoders = [
-        library.open(each, batch_size, inputs.images.device, workers) if library else None for each in lazy
+        library.open(each, batch_size, inputs.images.device, threads) if library else None for each in lazy
     ]
-    return Prefetcher(Assembler(lazy, decoders, least_area, workers, replaces), inputs)
+    return Prefetcher(Assembler(lazy, decoders, least_area, threads, replaces), inputs)
 
 
 def _sets(data: Data, extra: Data | None) -> list[Data]:
@@ -190,7 +191,3 @@ def _resident_limit(device: torch.device) -> int:
     if device.type == "cuda":
         return min(limit, int(_RESIDENT_SHARE * torch.cuda.get_device_properties(device).total_memory))
     return limit
-
-
-def _amount(size: int) -> str:
-    return f"{size / GIB:,.1f} GiB" if size >= GIB else f"{size / 2**20:,.2f} MiB"

@@ -2,6 +2,7 @@
 
 import hashlib
 import math
+import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -11,6 +12,8 @@ import numpy as np
 from fastcore_at.errors import InputError
 from fastcore_at.loaders.arrays import as_labels
 from fastcore_at.loaders.stacking import block_slices
+
+_HALF_CHARACTER = re.compile("[\ud800-\udfff]")
 
 
 class Labelled:
@@ -40,6 +43,8 @@ class Labelled:
             raise InputError(f"there are {images} images but {len(labels)} labels")
         if self.class_names is not None and (labels >= len(self.class_names)).any():
             raise InputError(f"label {labels.max()} is past the {len(self.class_names)} class names")
+        if self.class_names is not None and _HALF_CHARACTER.search("".join(map(str, self.class_names))):
+            raise InputError("a class name is not valid Unicode, so it could not be saved")
         if self.groups is not None and len(self.groups) != images:
             raise InputError(f"there are {images} images but {len(self.groups)} group numbers")
         object.__setattr__(self, "labels", labels)

@@ -1,6 +1,8 @@
 """The known sets, and when a file's name may be believed to mean one."""
 
+import itertools
 import re
+from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple
 
@@ -31,15 +33,17 @@ KNOWN_SETS = {
 }
 
 
-def kind_from_name(path: Path, image_shape: tuple[int, ...] | None, num_classes: int) -> str | None:
-    """The set that the file is named after, if the stored images and the classes fit it."""
-    for kind in KNOWN_SETS:
-        if is_named_after(kind, path) and _fits(kind, image_shape, num_classes):
+def kind_from_name(
+    paths: Iterable[Path], image_shape: tuple[int, ...] | None, num_classes: int
+) -> str | None:
+    """The set that a file or its folder is named after, if the stored images and the classes fit it."""
+    for path, kind in itertools.product(paths, KNOWN_SETS):
+        if _is_named_after(kind, path) and _fits(kind, image_shape, num_classes):
             return kind
     return None
 
 
-def is_named_after(kind: str, path: Path) -> bool:
+def _is_named_after(kind: str, path: Path) -> bool:
     return bool(re.search(rf"(?<![a-z]){KNOWN_SETS[kind].name_pattern}(?![a-z0-9])", path.stem.lower()))
 
 

@@ -9,8 +9,8 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from fastcore_at.loaders.guards import check_fits_in_memory, is_small
-from fastcore_at.loaders.imageset import ImageSet, Labelled
+from fastcore_at.loaders.guards import check_fits_in_memory, fits_in_memory, is_small
+from fastcore_at.loaders.imageset import ImageSet, Labelled, fingerprint_of
 from fastcore_at.loaders.kinds import KNOWN_SETS
 from fastcore_at.loaders.parallel import in_order
 from fastcore_at.loaders.stacking import block_slices, check_not_empty, check_same_shape, fit
@@ -112,6 +112,8 @@ class LazySet(Labelled):
     def fingerprint(self) -> str:
         """That of the loaded set if it is small, and otherwise a cheap one. Neither depends on a path."""
         if is_small(self.nbytes):
+            if not fits_in_memory(self.nbytes):
+                return fingerprint_of(in_order(self.block, self.parts()), self.labels)
             return self.load().fingerprint()
         digest = hashlib.sha256(f"{self.store.digest()} {self.shape}".encode())
         digest.update(self.rows.tobytes() + self.labels.tobytes())

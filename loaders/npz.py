@@ -1,5 +1,6 @@
 """Sets saved with numpy.savez: a train and a test split, or one pair of arrays, as generated data ships."""
 
+import io
 import math
 import os
 import struct
@@ -7,12 +8,19 @@ import zipfile
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
 from fastcore_at.errors import InputError
-from fastcore_at.loaders.arrays import channels_last
-from fastcore_at.loaders.guards import check_fits_in_memory, damaged_unless, is_small
+from fastcore_at.loaders.arrays import MAX_CLASSES, channels_last, check_count
+from fastcore_at.loaders.guards import (
+    check_bytes,
+    check_fits_in_memory,
+    damaged_unless,
+    fits_in_memory,
+    is_small,
+)
 from fastcore_at.loaders.imageset import ImageSet
 from fastcore_at.loaders.kinds import kind_from_name
 from fastcore_at.loaders.lazyset import Data, LazySet
@@ -24,6 +32,20 @@ from fastcore_at.loaders.stores import ArrayStore
 _PAIRS = (("image", "label"), ("images", "labels"), ("x", "y"), ("arr_0", "arr_1"))
 # A zip member's own header, down to the lengths of the two texts that lie between it and the data.
 _MEMBER_HEADER = struct.Struct("<26xHH")
+_LONGEST_HEADER = 1 << 14
+
+
+class _Array(NamedTuple):
+    member: zipfile.ZipInfo
+    offset: int
+    """Of the values, within the member."""
+    shape: tuple[int, ...]
+    is_fortran: bool
+    dtype: np.dtype
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
 
 
 def npz_reader(path: Path) -> Reader:
@@ -42,36 +64,20 @@ def npz_reader(path: Path) -> Reader:
 
 def _read(path: Path, image_key: str, label_key: str, image_size: int | None) -> Data:
     with _open(path) as archive:
-        mapped = _map_if_large(path, archive, image_key)
-        images = channels_last(_read_array(archive, image_key) if mapped is None else mapped)
-        labels = _read_array(archive, label_key)
-        class_names = _read_class_names(archive)
+        pixels, numbers = _find(archive, image_key), _find(archive, label_key)
+        check_count(math.prod(numbers.shape[:1]))
+        # An uncompressed uint8 array lies in the file as it would in memory.
+        is_plain = pixels.member.compress_type == zipfile.ZIP_STORED and pixels.dtype == np.uint8
+        is_mapped = is_plain and not (is_small(pixels.nbytes) and fits_in_memory(pixels.nbytes))
+        images = channels_last(_map(path, pixels) if is_mapped else _load(archive, pixels))
+        labels, class_names = _load(archive, numbers), _read_class_names(archive)
     data: Data
-    if mapped is None:
-        data = ImageSet(stack_array(images, image_size), labels, class_names)
-    else:
+    if is_mapped:
+        check_count(len(images))
         data = LazySet.of(ArrayStore(images), labels, image_size, class_names=class_names)
-    return replace(data, kind=kind_from_name(path, images.shape[1:], data.num_classes))
-
-
-def _map_if_large(path: Path, archive: zipfile.ZipFile, key: str) -> np.ndarray | None:
-    """An uncompressed uint8 array lies in the file as it would in memory."""
-    member = _member(archive, key)
-    if is_small(member.file_size) or member.compress_type != zipfile.ZIP_STORED:
-        return None
-    with path.open("rb") as stream, damaged_unless("an .npz file"):
-        stream.seek(member.header_offset)
-        start = stream.seek(sum(_MEMBER_HEADER.unpack(stream.read(_MEMBER_HEADER.size))), os.SEEK_CUR)
-        npy = np.lib.format
-        read_header = (
-            npy.read_array_header_1_0 if npy.read_magic(stream) == (1, 0) else npy.read_array_header_2_0
-        )
-        shape, is_fortran, dtype = read_header(stream)
-        if dtype != np.uint8:
-            return None
-        if stream.tell() + math.prod(shape) > start + member.file_size:
-            raise InputError(f"{key} is cut short")
-        return np.memmap(path, np.uint8, "r", stream.tell(), shape, "F" if is_fortran else "C")
+    else:
+        data = ImageSet(stack_array(images, image_size), labels, class_names)
+    return replace(data, kind=kind_from_name([path], images.shape[1:], data.num_classes))
 
 
 def _open(path: Path) -> zipfile.ZipFile:
@@ -81,31 +87,52 @@ def _open(path: Path) -> zipfile.ZipFile:
         raise InputError("it is cut short, or is not an .npz file") from error
 
 
-def _member(archive: zipfile.ZipFile, key: str) -> zipfile.ZipInfo:
+def _find(archive: zipfile.ZipFile, key: str) -> _Array:
+    """Reads only the header, and sees that it agrees with the archive's own list."""
     if f"{key}.npy" not in archive.namelist():
         keys = ", ".join(name.removesuffix(".npy") for name in archive.namelist())
         raise InputError(f"it has no array named {key}. It holds: {keys or 'nothing'}")
-    return archive.getinfo(f"{key}.npy")
+    member, npy = archive.getinfo(f"{key}.npy"), np.lib.format
+    # zipfile unpacks the other kinds without a bound.
+    if member.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
+        raise InputError(f"{key} is not compressed as numpy does it. Save it with numpy.savez.")
+    with damaged_unless("an .npz file"), archive.open(member) as stream:
+        start = io.BytesIO(stream.read(_LONGEST_HEADER))
+        is_first = npy.read_magic(start) == (1, 0)
+        header = npy.read_array_header_1_0(start) if is_first else npy.read_array_header_2_0(start)
+    array = _Array(member, start.tell(), *header)
+    if array.dtype.hasobject:
+        raise InputError(f"{key} holds pickled objects, and data may not run code. Save plain arrays.")
+    # Reading a member to its very end is also what checks its checksum.
+    if array.offset + array.nbytes != member.file_size:
+        raise InputError(f"it is damaged: {key} does not hold the {array.shape} values that it claims")
+    return array
 
 
-def _read_array(archive: zipfile.ZipFile, key: str) -> np.ndarray:
-    member = _member(archive, key)
-    check_fits_in_memory(member.file_size)
-    try:
-        with archive.open(member) as stream:
-            return np.lib.format.read_array(stream, allow_pickle=False)
-    except (
-        Exception
-    ) as error:  # Damage surfaces as whatever zipfile, zlib or numpy's parser happens to raise.
-        raise InputError(f"cannot read {key}: {error}") from error
+def _load(archive: zipfile.ZipFile, array: _Array) -> np.ndarray:
+    check_fits_in_memory(array.nbytes)
+    with damaged_unless("an .npz file"), archive.open(array.member) as stream:
+        return np.lib.format.read_array(stream, allow_pickle=False)
+
+
+def _map(path: Path, array: _Array) -> np.ndarray:
+    with path.open("rb") as stream, damaged_unless("an .npz file"):
+        stream.seek(array.member.header_offset)
+        start = stream.seek(sum(_MEMBER_HEADER.unpack(stream.read(_MEMBER_HEADER.size))), os.SEEK_CUR)
+        return np.memmap(
+            path, np.uint8, "r", start + array.offset, array.shape, "F" if array.is_fortran else "C"
+        )
 
 
 def _read_class_names(archive: zipfile.ZipFile) -> tuple[str, ...] | None:
     if "class_names.npy" not in archive.namelist():
         return None
-    names = _read_array(archive, "class_names")
-    if names.ndim != 1:
+    names = _find(archive, "class_names")
+    if len(names.shape) != 1 or names.shape[0] > MAX_CLASSES:
         raise InputError(f"class_names has shape {names.shape}, not one name for each class")
-    return tuple(
-        name.decode(errors="replace") if isinstance(name, bytes) else str(name) for name in names.tolist()
-    )
+    check_bytes(names.nbytes)
+    with damaged_unless("a list of class names"):
+        listed = _load(archive, names).tolist()
+        return tuple(
+            name.decode(errors="replace") if isinstance(name, bytes) else str(name) for name in listed
+        )

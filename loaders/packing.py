@@ -7,7 +7,7 @@ from pathlib import Path
 from fastcore_at.errors import InputError
 from fastcore_at.files import replacing
 from fastcore_at.loaders.beton.encoding import Encoder
-from fastcore_at.loaders.beton.sidecar import write_sidecar
+from fastcore_at.loaders.beton.sidecar import sidecar_path, sidecar_text
 from fastcore_at.loaders.beton.source import file_fingerprint, open_beton
 from fastcore_at.loaders.beton.writer import write_beton
 from fastcore_at.loaders.guards import naming
@@ -51,16 +51,20 @@ def pack(
             raise InputError("this is the source itself. Pack into another file.")
         if out.suffix.lower() not in BETON_SUFFIXES:
             raise InputError("the name of a packed file must end in .beton")
-        data = open_source(source, split, image_size=image_size)
-        # Only an RGB field can hold images of mixed sizes.
-        stored_sizes = image_size is None and data.shape[0] == 3
-        encoder = Encoder(data, stored_sizes, jpeg or quality is not None, quality, max_side)
+        if out.is_dir():
+            raise InputError("it is a folder")
         out.parent.mkdir(parents=True, exist_ok=True)
-        with replacing(out) as partial:
+        # Neither old file is replaced until both new ones are written.
+        with replacing(sidecar_path(out)) as new_sidecar, replacing(out) as partial:
+            # Before the source is checked, which can take an hour.
+            partial.touch()
+            data = open_source(source, split, image_size=image_size)
+            # Only an RGB field can hold images of mixed sizes.
+            stored_sizes = image_size is None and data.shape[0] == 3
+            encoder = Encoder(data, stored_sizes, jpeg or quality is not None, quality, max_side)
             payloads = chain.from_iterable(in_order(encoder.encode, data.parts(), workers))
             write_beton(partial, encoder.field(), payloads, data.labels, encoder.largest())
-            fingerprint = file_fingerprint(partial)
-        write_sidecar(out, fingerprint, data)
+            new_sidecar.write_text(sidecar_text(file_fingerprint(partial), data), encoding="utf-8")
         return replace(open_beton(out, None), skipped=data.skipped)
 
 

@@ -1,6 +1,7 @@
 """Parquet files of encoded images, as Hugging Face publishes CIFAR and others."""
 
 import json
+import re
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
@@ -10,16 +11,17 @@ from typing import Any
 import numpy as np
 
 from fastcore_at.errors import InputError
+from fastcore_at.loaders.arrays import check_count
 from fastcore_at.loaders.decoding import decode
-from fastcore_at.loaders.guards import damaged_unless, naming
+from fastcore_at.loaders.guards import check_fits_in_memory, damaged_unless, naming
 from fastcore_at.loaders.imageset import ImageSet
 from fastcore_at.loaders.kinds import kind_from_name
 from fastcore_at.loaders.known.cifar import CIFAR10_NAMES
-from fastcore_at.loaders.readers import Reader, format_library, named_splits
+from fastcore_at.loaders.readers import Reader, named_splits
 from fastcore_at.loaders.stacking import stack_blocks
 
 _IMAGE_COLUMNS, _LABEL_COLUMNS = ("img", "image"), ("fine_label", "label", "labels")
-_ROWS_AT_ONCE = 256
+_ROWS_AT_ONCE, _BYTES_AT_ONCE = 256, 64 << 20
 
 
 def find_parquet(folder: Path) -> Reader | None:
@@ -44,22 +46,25 @@ def _read_shards(paths: list[Path], image_size: int | None) -> ImageSet:
 
 
 def read_parquet(paths: list[Path], image_size: int | None) -> ImageSet:
-    parquet, files, labels = format_library("pyarrow.parquet"), [], []
+    files, labels, lists = [], [], []
     for path in paths:
         with naming(path), damaged_unless("a parquet file"):
-            files.append(file := parquet.ParquetFile(path))
+            files.append(file := _open(path))
+            check_count(sum(map(len, labels)) + sum(group.num_rows for group in _groups(file)))
             image, label = (_column(file, names) for names in (_IMAGE_COLUMNS, _LABEL_COLUMNS))
-            labels.append(file.read([label])[label].to_numpy())
-            names = _class_names(file, label)
+            labels.append(_labels(file, label))
+            lists.append(names := _class_names(file, label))
+            if names != lists[0]:
+                raise InputError(f"its class names are not those of {paths[0].name}")
     shapes = set()
 
     def blocks() -> Iterator[np.ndarray]:
         for path, file in zip(paths, files, strict=True):
             with naming(path), damaged_unless("a parquet file of images"):
-                batches = file.iter_batches(_ROWS_AT_ONCE, columns=[image])
+                batches = file.iter_batches(_rows_at_once(file), columns=[image])
                 for row, cell in enumerate(cell for batch in batches for cell in batch[0].to_pylist()):
                     with naming(f"{path}: row {row}"):
-                        pixels = decode(cell["bytes"])
+                        pixels = decode(cell["bytes"] or b"")
                     shapes.add(pixels.shape)
                     yield pixels[None]
 
@@ -69,8 +74,38 @@ def read_parquet(paths: list[Path], image_size: int | None) -> ImageSet:
     if shape == (32, 32, 3) and (label == "fine_label" or names == CIFAR10_NAMES):
         return replace(data, kind="cifar100" if label == "fine_label" else "cifar10")
     path = paths[0].absolute()
-    kinds = (kind_from_name(place, shape, data.num_classes) for place in (path, *path.parents[:2]))
-    return replace(data, kind=next(filter(None, kinds), None))
+    return replace(data, kind=kind_from_name((path, *path.parents[:2]), shape, data.num_classes))
+
+
+def _open(path: Path) -> Any:
+    try:
+        from pyarrow import parquet  # type: ignore[import-untyped]
+    except ImportError as error:
+        raise InputError("reading it needs pyarrow: pip install 'fastcore-at[formats]'") from error
+    file = parquet.ParquetFile(path, page_checksum_verification=True)
+    check_fits_in_memory(_largest_group(file))
+    return file
+
+
+def _groups(file: Any) -> Iterator[Any]:
+    return map(file.metadata.row_group, range(file.num_row_groups))
+
+
+def _largest_group(file: Any) -> int:
+    """In bytes, once it is decompressed."""
+    return max([1, *(group.total_byte_size for group in _groups(file))])
+
+
+def _rows_at_once(file: Any) -> int:
+    """A value that repeats is stored once, so each row can be as large as its whole group."""
+    return max(1, min(_ROWS_AT_ONCE, _BYTES_AT_ONCE // _largest_group(file)))
+
+
+def _labels(file: Any, column: str) -> np.ndarray:
+    stored = str(file.schema_arrow.field(column).type)
+    if not re.fullmatch(r"u?int\d+|bool|float|double", stored):
+        raise InputError(f"its column {column!r} has type {stored}, but must hold class numbers")
+    return file.read([column])[column].to_numpy()
 
 
 def _column(file: Any, usual: tuple[str, ...]) -> str:

@@ -1,8 +1,6 @@
 """What a recognised source offers, before any of it is read."""
 
-import importlib
 from collections.abc import Callable, Mapping
-from types import ModuleType
 from typing import NamedTuple
 
 from fastcore_at.errors import InputError
@@ -30,10 +28,3 @@ def named_splits(openers: Mapping[str, Opener]) -> Reader | None:
 
 def one_split(opener: Opener) -> Reader:
     return Reader(lambda _, image_size: opener(image_size), lambda split: split == "train")
-
-
-def format_library(name: str) -> ModuleType:
-    try:
-        return importlib.import_module(name)
-    except ImportError as error:
-        raise InputError(f"reading it needs {name}: pip install 'fastcore-at[formats]'") from error

@@ -1,17 +1,15 @@
 """Decide what a source is, and hand it to its reader."""
 
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any, TypeAlias
-
-from torch.utils.data import Dataset
+from typing import Any, Protocol, TypeAlias
 
 from fastcore_at.errors import InputError
+from fastcore_at.loaders.arrays import as_array, channels_last, is_tensor
 from fastcore_at.loaders.beton.source import open_beton
-from fastcore_at.loaders.datasets import open_dataset
 from fastcore_at.loaders.guards import naming
 from fastcore_at.loaders.imageset import ImageSet
-from fastcore_at.loaders.in_memory import read_image_set, read_pair
 from fastcore_at.loaders.kinds import KNOWN_SETS
 from fastcore_at.loaders.known.catalogue import find_in_folder, open_named
 from fastcore_at.loaders.known.svhn import read_svhn
@@ -19,8 +17,16 @@ from fastcore_at.loaders.lazyset import Data, LazySet
 from fastcore_at.loaders.npz import npz_reader
 from fastcore_at.loaders.parquet import read_parquet
 from fastcore_at.loaders.readers import Reader, one_split
+from fastcore_at.loaders.stacking import stack_array
 
-Source: TypeAlias = str | Path | Dataset | tuple[Any, Any] | ImageSet | LazySet
+
+class Indexable(Protocol):
+    """A torch Dataset, in words that need no import of PyTorch."""
+
+    def __getitem__(self, index: Any, /) -> Any: ...
+
+
+Source: TypeAlias = str | Path | Indexable | tuple[Any, Any] | ImageSet | LazySet
 
 SPLITS = ("train", "test")
 BETON_SUFFIXES = (".beton", ".ffcv")
@@ -89,14 +95,21 @@ def _reader_for(source: Any) -> Reader:
     if isinstance(source, str | Path):
         return _reader_for_path(Path(source).expanduser())
     if isinstance(source, ImageSet):
-        return one_split(partial(read_image_set, source))
+        return one_split(lambda image_size: replace(source, images=stack_array(source.images, image_size)))
     if isinstance(source, LazySet):
         return one_split(lambda image_size: source.resized(image_size) if image_size else source)
+    if _is_pair(source):
+        return one_split(partial(_read_pair, *source))
+    from fastcore_at.loaders.datasets import Dataset, open_dataset
+
     if isinstance(source, Dataset):
         return one_split(partial(open_dataset, source))
-    if _is_pair(source):
-        return one_split(partial(read_pair, *source))
     raise InputError("not a data source. Pass a name, a path, a torch Dataset or an (x, y) pair.")
+
+
+def _read_pair(images: Any, labels: Any, image_size: int | None) -> ImageSet:
+    pixels = channels_last(as_array(images), from_torch=is_tensor(images))
+    return ImageSet(stack_array(pixels, image_size), labels)
 
 
 def _reader_for_path(path: Path) -> Reader:
@@ -106,6 +119,8 @@ def _reader_for_path(path: Path) -> Reader:
     if path.is_dir():
         if reader := find_in_folder(path):
             return reader
+    elif not path.is_file():
+        raise InputError("it is a pipe or a device, not a file")
     elif name.endswith(".npz"):
         return npz_reader(path)
     # NAME.beton.gz goes to the reader too, which says what to do with it.

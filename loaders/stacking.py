@@ -4,11 +4,9 @@ import math
 from collections.abc import Callable, Iterable, Iterator
 
 import numpy as np
-import torch
-from torch.nn import functional
 
 from fastcore_at.errors import InputError
-from fastcore_at.loaders.arrays import as_floats, as_levels, is_16_bit
+from fastcore_at.loaders.arrays import as_floats, as_levels, check_count, is_16_bit
 from fastcore_at.loaders.guards import check_fits_in_memory
 
 # Small enough that a block's temporary copies stay in the cache.
@@ -24,8 +22,8 @@ def stack_array(images: np.ndarray, image_size: int | None) -> np.ndarray:
     """`stack_blocks` for a set that is one N x H x W x C array already."""
     if images.size and images.dtype == np.uint8 and image_size is None:
         return images
-    parts = list(block_slices(len(images), math.prod(images.shape[1:])))
-    return stack_blocks(lambda: (images[part] for part in parts), len(images), image_size)
+    count, values = len(images), math.prod(images.shape[1:])
+    return stack_blocks(lambda: (images[part] for part in block_slices(count, values)), count, image_size)
 
 
 def stack_blocks(
@@ -37,6 +35,7 @@ def stack_blocks(
     on where the blocks were cut.
     """
     check_not_empty(count)
+    check_count(count)
     stacked = _stack(blocks(), count, image_size, as_levels)
     if stacked is None:
         stacked = _stack(blocks(), count, image_size, as_floats)
@@ -67,6 +66,8 @@ def _stack(
         check_same_shape(shape, stacked.shape[1:], filled)
         stacked[filled : filled + len(pixels)] = pixels if image_size is None else fit(pixels, image_size)
         filled += len(pixels)
+    if filled != count:
+        raise InputError(f"it is damaged: it has {filled} of its {count} images")
     if peaks_of_16_bit and max(peaks_of_16_bit) <= 255:
         raise InputError(
             "its uint16 pixels are ambiguous: none is above 255, so as 16-bit images they are all black. "
@@ -103,11 +104,23 @@ def fit(pixels: np.ndarray, size: int, share: float = 1.0) -> np.ndarray:
     """The central squares of a block, at `size` pixels. Cropping first keeps a long, thin image cheap."""
     top, left, side = centre_box(pixels.shape[1], pixels.shape[2], share)
     square = pixels[:, top : top + side, left : left + side]
-    return square if side == size else resize(square, size, size)
+    if side == size:
+        return square
+    # In floats, so that a set's pixels, and with them its fingerprint, are rounded only once.
+    if pixels.dtype == np.uint8:
+        return np.rint(_interpolate(square.astype(np.float32, order="C"), size, size)).astype(np.uint8)
+    return resize(square, size, size)
 
 
 def resize(pixels: np.ndarray, height: int, width: int) -> np.ndarray:
-    planes = torch.from_numpy(pixels.astype(np.float32, order="C")).permute(0, 3, 1, 2)
-    resized = functional.interpolate(planes, (height, width), mode="bilinear", antialias=True)
-    resized = resized.round().byte() if pixels.dtype == np.uint8 else resized.clamp(0, 1)
-    return resized.permute(0, 2, 3, 1).numpy()
+    """A block at another size, in its own type. uint8 takes a vectorised path, which starts no threads."""
+    resized = _interpolate(pixels, height, width)
+    return resized if pixels.dtype == np.uint8 else resized.clip(0, 1)
+
+
+def _interpolate(pixels: np.ndarray, height: int, width: int) -> np.ndarray:
+    import torch
+
+    planes = torch.from_numpy(np.require(pixels, requirements=["C", "W"])).permute(0, 3, 1, 2)
+    resized = torch.nn.functional.interpolate(planes, (height, width), mode="bilinear", antialias=True)
+    return resized.numpy().transpose(0, 2, 3, 1)

@@ -77,7 +77,7 @@ class TrainingFeed(ABC):
 
     @abstractmethod
     def mutated(self) -> list[Tensor]:
-        """The tensors that `draw` changes."""
+        """The tensors that `draw` changes. Call it before a capture: it also lets background work end."""
 
     @abstractmethod
     def close(self) -> None:

@@ -29,16 +29,18 @@ class BetonFile:
     def __init__(self, path: str | Path) -> None:
         self.path = Path(path)
         with naming(self.path):
-            self._bytes = _map(self.path)
-            field_count, sample_count, table_start = _read_header(self._bytes)
+            self.content = _map(self.path)
+            field_count, sample_count, table_start = _read_header(self.content)
             start = layout.records_start(field_count)
-            self.fields = _read_fields(self._bytes[layout.HEADER.itemsize : start])
+            self.fields = _read_fields(self.content[layout.HEADER.itemsize : start])
             record = layout.record_type(list(self.fields.values()))
             end = start + sample_count * record.itemsize
             if end > table_start:
                 raise InputError(f"its header claims {sample_count:,} samples, more than the file can hold")
-            self._records = self._bytes[start:end].view(record)
-            table = _read_table(self._bytes, end, table_start)
+            self._records = self.content[start:end].view(record)
+            table = _read_table(self.content, end, table_start)
+            if sample_count and table["sample"].max(initial=0) >= sample_count:
+                raise InputError(f"it is damaged: it holds more than the {sample_count:,} samples it claims")
             self._lengths = {
                 name: _payload_lengths(field, self._records[name], table)
                 for name, field in self.fields.items()
@@ -71,7 +73,12 @@ class BetonFile:
 
     def payload(self, name: str, index: int) -> np.ndarray:
         """A read-only view of the stored bytes of a value that is not a number."""
-        return self._bytes[self._records[name]["pointer"][index] :][: self._lengths[name][index]]
+        return self.content[self._records[name]["pointer"][index] :][: self._lengths[name][index]]
+
+    def spans(self, name: str, indices: np.ndarray) -> np.ndarray:
+        """Where in `content` each of these payloads starts and ends."""
+        starts = self._records[name]["pointer"][indices]
+        return np.stack([starts, starts + self._lengths[name][indices]], axis=1)
 
     def slots(self, name: str) -> np.ndarray:
         """A field's part of every record. For images: mode, width, height and pointer."""
@@ -89,7 +96,7 @@ class BetonFile:
             return np.empty((0, *shape), field.dtype)
         if not field.is_array and (slots["mode"] == layout.JPEG_MODE).any():
             return np.stack([self.read(name, index) for index in np.arange(len(self))[indices]])
-        windows = sliding_window_view(self._bytes, int(self._lengths[name][indices][0]))
+        windows = sliding_window_view(self.content, int(self._lengths[name][indices][0]))
         return windows[slots["pointer"]].view(field.dtype).reshape(len(slots), *shape)
 
     def shape(self, name: str) -> tuple[int, ...] | None:
@@ -147,7 +154,11 @@ def _read_table(content: np.ndarray, data_start: int, data_end: int) -> np.ndarr
     pointers, lengths = table["pointer"], table["length"]
     if ((pointers < data_start) | (lengths < 0) | (lengths > data_end - pointers)).any():
         raise InputError("it is damaged: a pointer in its allocation table leads outside the data")
-    return table[np.argsort(pointers, kind="stable")]
+    table = table[np.argsort(pointers, kind="stable")]
+    # Samples that share their bytes would let a small file stand for any amount of data.
+    if (np.diff(table["pointer"]) < table["length"][:-1]).any():
+        raise InputError("it is damaged: two entries of its allocation table overlap")
+    return table
 
 
 def _payload_lengths(field: Field, slots: np.ndarray, table: np.ndarray) -> np.ndarray:

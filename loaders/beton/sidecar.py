@@ -7,8 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from fastcore_at.errors import InputError
-from fastcore_at.files import write_text
-from fastcore_at.loaders.guards import naming
+from fastcore_at.loaders.guards import MAX_TEXT_BYTES, naming, read_file
 from fastcore_at.loaders.imageset import Labelled
 from fastcore_at.loaders.kinds import KNOWN_SETS
 
@@ -27,14 +26,14 @@ def sidecar_path(beton: Path) -> Path:
     return beton.with_name(f"{beton.name}.json")
 
 
-def write_sidecar(beton: Path, fingerprint: str, data: Labelled) -> None:
+def sidecar_text(fingerprint: str, data: Labelled) -> str:
     content = Sidecar(FORMAT_VERSION, fingerprint, data.class_names, data.kind, data.groups)._asdict()
     # One key a line, because the lists can be long.
     lines = (
         f'  "{key}": {json.dumps(value, ensure_ascii=False, default=np.ndarray.tolist)}'
         for key, value in content.items()
     )
-    write_text(sidecar_path(beton), "{\n" + ",\n".join(lines) + "\n}\n")
+    return "{\n" + ",\n".join(lines) + "\n}\n"
 
 
 def read_sidecar(beton: Path) -> Sidecar | None:
@@ -42,8 +41,9 @@ def read_sidecar(beton: Path) -> Sidecar | None:
     if not path.is_file():
         return None
     with naming(path):
+        text = read_file(path, MAX_TEXT_BYTES)
         try:
-            content = json.loads(path.read_bytes())
+            content = json.loads(text)
         except (ValueError, RecursionError) as error:
             raise InputError(f"it is not valid JSON ({error}). Delete it, or pack again.") from error
         if not isinstance(content, dict) or content.get("format_version") not in (1, FORMAT_VERSION):
@@ -55,12 +55,16 @@ def read_sidecar(beton: Path) -> Sidecar | None:
             raise InputError("class_names must be a list of strings, or null")
         if kind not in (None, *KNOWN_SETS):
             raise InputError(f"kind must be null or one of {', '.join(KNOWN_SETS)}, not {kind!r}")
-        if groups is not None and not (isinstance(groups, list) and all(type(n) is int for n in groups)):
+        if groups is not None and not (isinstance(groups, list) and all(map(_is_whole, groups))):
             raise InputError("groups must be a list of whole numbers, or null")
         return Sidecar(
             content["format_version"],
             str(content.get("fingerprint")),
             None if names is None else tuple(names),
             kind,
-            None if groups is None else np.array(groups),
+            None if groups is None else np.array(groups, np.int64),
         )
+
+
+def _is_whole(number: object) -> bool:
+    return type(number) is int and abs(number) < 2**63

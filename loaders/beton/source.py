@@ -32,7 +32,7 @@ def open_beton(path: Path, image_size: int | None) -> Data:
         warnings.warn(f"{sidecar_path(path)} describes other data, so it is ignored", stacklevel=1)
         sidecar = None
     _, _, names, kind, groups = sidecar or Sidecar(0, "", None, None, None)
-    kind = kind or kind_from_name(path, store.shape, len(names) if names else int(labels.max()) + 1)
+    kind = kind or kind_from_name([path], store.shape, len(names) if names else int(labels.max()) + 1)
     if np.dtype(store.image.dtype) == np.uint8:
         return LazySet.of(store, labels, image_size, class_names=names, kind=kind, groups=groups)
     images = stack_blocks(partial(_blocks, store), len(store), image_size)

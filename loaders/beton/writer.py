@@ -50,6 +50,9 @@ def write_beton(
             end += stream.write(content)
         table_start = stream.seek(layout.round_up(end, page_size))
         stream.write(table.data)
-        header = np.array((layout.VERSION, len(fields), page_size, len(labels), table_start), layout.HEADER)
+        stream.seek(layout.HEADER.itemsize)
+        stream.writelines([*map(layout.describe_field, fields), records.tobytes()])
+        # Last, so that no reader takes the file of a killed writer for a whole one.
         stream.seek(0)
-        stream.writelines([header.tobytes(), *map(layout.describe_field, fields), records.tobytes()])
+        header = layout.VERSION, len(fields), page_size, len(labels), table_start
+        stream.write(np.array(header, layout.HEADER).tobytes())

@@ -3,14 +3,13 @@
 import hashlib
 import logging
 from collections.abc import Callable, Sequence
-from pathlib import Path
 
 import numpy as np
 
 from fastcore_at.errors import InputError
-from fastcore_at.loaders.decoding import decode
+from fastcore_at.loaders.decoding import MAX_FILE_BYTES, decode
 from fastcore_at.loaders.folders.scan import scan
-from fastcore_at.loaders.guards import naming
+from fastcore_at.loaders.guards import naming, read_file
 from fastcore_at.loaders.lazyset import LazySet
 from fastcore_at.loaders.stacking import check_not_empty
 from fastcore_at.loaders.stores import Store
@@ -25,8 +24,8 @@ class FileStore(Store):
 
     sizes: np.ndarray
 
-    def __init__(self, paths: list[str], found: np.ndarray) -> None:
-        self.paths = paths
+    def __init__(self, paths: list[str], found: np.ndarray, kept: list[np.ndarray | None]) -> None:
+        self.paths, self._kept = paths, kept
         self.sizes = np.stack([found["height"], found["width"]], axis=1).astype(np.int64)
         self.is_plain_jpeg, self._checksums = found["is_plain_jpeg"], found["checksum"]
 
@@ -34,15 +33,17 @@ class FileStore(Store):
         return len(self.paths)
 
     def read(self, row: int) -> np.ndarray:
+        if (kept := self._kept[row]) is not None:
+            return kept.copy()
         with naming(self.paths[row]):
-            pixels = decode(Path(self.paths[row]).read_bytes())
+            pixels = decode(read_file(self.paths[row], MAX_FILE_BYTES))
             if pixels.shape[:2] != tuple(self.sizes[row]):
                 raise InputError("it has changed since its folder was opened")
             return pixels
 
     def jpeg(self, row: int) -> bytes | None:
         with naming(self.paths[row]):
-            return Path(self.paths[row]).read_bytes() if self.is_plain_jpeg[row] else None
+            return read_file(self.paths[row], MAX_FILE_BYTES) if self.is_plain_jpeg[row] else None
 
     def digest(self) -> str:
         return hashlib.sha256(self._checksums.tobytes()).hexdigest()[:32]
@@ -58,7 +59,7 @@ def open_files(
 ) -> LazySet:
     """The set of those files that decode. The others are named and counted."""
     check_not_empty(len(paths))
-    found, causes = scan(paths)
+    found, causes, pixels = scan(paths)
     skipped = tuple(f"{paths[index]}: {cause}" for index, cause in causes.items())
     named = "\n  ".join(skipped[:_MOST_NAMED]) + ("\n  ..." if len(skipped) > _MOST_NAMED else "")
     if 2 * len(skipped) > len(paths):
@@ -69,8 +70,8 @@ def open_files(
         raise InputError(
             "every image is black. If they are 16-bit files of 8-bit values, save them as 8-bit."
         )
-    good = np.delete(np.arange(len(paths)), list(causes))
-    store = FileStore([paths[index] for index in good.tolist()], found[good])
+    good = np.delete(np.arange(len(paths)), list(causes)).tolist()
+    store = FileStore([paths[index] for index in good], found[good], [pixels.get(index) for index in good])
     return LazySet.of(
         store,
         np.asarray(labels)[good],

@@ -15,7 +15,7 @@ _CLUTTER = ("__macosx", "__pycache__", "@eadir", "$recycle.bin", "system volume 
 
 
 def subfolders(folder: Path) -> list[Path]:
-    return sorted(Path(entry.path) for entry in _entries(folder) if entry.is_dir())
+    return sorted(Path(entry.path) for entry in _entries(folder) if _is_folder(entry))
 
 
 def subfolder(folder: Path, *names: str) -> Path | None:
@@ -26,16 +26,23 @@ def subfolder(folder: Path, *names: str) -> Path | None:
 
 def images_in(folder: Path) -> Iterator[str]:
     """Not those of its subfolders."""
-    return (entry.path for entry in _entries(folder) if not entry.is_dir() and _is_image(entry))
+    return (entry.path for entry in _entries(folder) if not _is_folder(entry) and _is_image(entry))
 
 
-def images_under(folder: Path, above: tuple[Path, ...] = ()) -> Iterator[str]:
-    """At any depth, and through links, except those that lead back up."""
-    real = folder.resolve()
-    if not any(place.is_relative_to(real) for place in above):
-        yield from images_in(folder)
-        for inner in subfolders(folder):
-            yield from images_under(inner, (*above, real))
+def images_under(folder: Path) -> Iterator[str]:
+    """At any depth, and through links, except those that lead back up or to a folder that has been read."""
+    seen: set[Path] = set()
+    # With each folder, where the links on the way to it really are.
+    waiting: list[tuple[Path, tuple[Path, ...]]] = [(folder, ())]
+    while waiting:
+        place, links = waiting.pop()
+        real = place.resolve()
+        if place.is_symlink():
+            links = (*links, place.parent.resolve())
+        if real not in seen and not any(link.is_relative_to(real) for link in links):
+            seen.add(real)
+            yield from images_in(place)
+            waiting += ((inner, links) for inner in reversed(subfolders(place)))
 
 
 def has_images(folder: Path) -> bool:
@@ -52,9 +59,15 @@ def _entries(folder: Path) -> Iterator[os.DirEntry[str]]:
         yield from (entry for entry in entries if entry.name[0] != "." and entry.name.lower() not in _CLUTTER)
 
 
+def _is_folder(entry: os.DirEntry[str]) -> bool:
+    # The entry's own test raises for a link that leads to itself.
+    return Path(entry).is_dir() if entry.is_symlink() else entry.is_dir()
+
+
 def _is_image(entry: os.DirEntry[str]) -> bool:
+    """A broken link counts, so that it is named. A pipe would block its reader."""
     _, dot, suffix = entry.name.rpartition(".")
-    if not dot:
-        return entry.is_file() and is_image_file(entry.path)
-    # A broken link counts, so that it is named. A pipe would block its reader.
-    return suffix.strip().lower() in _SUFFIXES and (entry.is_file() or entry.is_symlink())
+    if dot:
+        return suffix.strip().lower() in _SUFFIXES and (entry.is_symlink() or entry.is_file())
+    path = Path(entry)
+    return is_image_file(entry.path) if path.is_file() else not path.exists()

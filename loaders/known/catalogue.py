@@ -5,7 +5,6 @@ from functools import partial
 from pathlib import Path
 
 from fastcore_at.errors import InputError
-from fastcore_at.loaders.cache import cache_folder
 from fastcore_at.loaders.folders.classes import find_class_folders
 from fastcore_at.loaders.folders.walk import subfolders
 from fastcore_at.loaders.known.cifar import find_cifar
@@ -17,6 +16,7 @@ from fastcore_at.loaders.known.mnist import find_mnist
 from fastcore_at.loaders.known.svhn import find_svhn
 from fastcore_at.loaders.known.tiny_imagenet import find_tiny_imagenet
 from fastcore_at.loaders.lazyset import Data
+from fastcore_at.loaders.machine import cache_folder
 from fastcore_at.loaders.parquet import find_parquet
 from fastcore_at.loaders.readers import Reader
 
@@ -48,7 +48,8 @@ def open_named(kind: str, split: str, image_size: int | None) -> Data:
     reader = next(copies, None) or _LAYOUTS[kind](download(kind))
     if reader is None:
         raise InputError(
-            f"the copy in {cache_folder() / kind} is incomplete. Delete it, to download it again."
+            f"the copy in {cache_folder() / kind} is incomplete or still packed. "
+            "Unpack it there, or delete it to download it again."
         )
     return reader.open(split, image_size)
 

@@ -1,14 +1,18 @@
 """CIFAR-10 and CIFAR-100, in the pickled and the binary batches that their authors publish."""
 
-import pickle
+import operator
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
-from fastcore_at.loaders.guards import damaged_unless, naming
+from fastcore_at.errors import InputError
+from fastcore_at.loaders.folders.listed import lines_of
+from fastcore_at.loaders.guards import MAX_TEXT_BYTES, damaged_unless, naming, read_file
 from fastcore_at.loaders.imageset import ImageSet
+from fastcore_at.loaders.kinds import KNOWN_SETS
+from fastcore_at.loaders.known.pickles import as_text, read_pickled_dict
 from fastcore_at.loaders.readers import Reader, named_splits
 from fastcore_at.loaders.stacking import check_not_empty, stack_array
 
@@ -35,25 +39,6 @@ _VARIANTS = {
         ("cifar-100-python", "cifar-100-binary"), {"train": ["train"], "test": ["test"]}, "fine_labels", 2
     ),
 }
-
-# All that a pickled array asks for. Stand-ins keep the ndarray constructor, which can view any memory, away.
-_ARRAY_PARTS = {
-    ("numpy", "dtype"): np.dtype,
-    ("numpy", "ndarray"): None,
-    ("numpy.core.multiarray", "_reconstruct"): lambda *_: np.empty(0),
-    ("numpy.core.numeric", "_frombuffer"): (
-        lambda buffer, dtype, shape, order: np.frombuffer(buffer, dtype).reshape(shape, order=order)
-    ),
-    ("_codecs", "encode"): lambda text, _: text.encode("latin1"),
-}
-
-
-class _ArrayUnpickler(pickle.Unpickler):
-    def find_class(self, module: str, name: str) -> Any:
-        key = (module.replace("numpy._core", "numpy.core"), name)
-        if key not in _ARRAY_PARTS:
-            raise pickle.UnpicklingError(f"it asks for {module}.{name}, and data may not run code")
-        return _ARRAY_PARTS[key]
 
 
 def find_cifar(kind: str, folder: Path) -> Reader | None:
@@ -86,27 +71,24 @@ def _read(kind: str, paths: list[Path], image_size: int | None) -> ImageSet:
 def _read_batch(path: Path, variant: _Variant, names: tuple[str, ...] | None) -> ImageSet:
     with naming(path), damaged_unless("a CIFAR batch"):
         if path.suffix == ".bin":
-            records = np.fromfile(path, np.uint8).reshape(-1, variant.label_bytes + _IMAGE_BYTES)
+            records = np.frombuffer(read_file(path), np.uint8).reshape(-1, variant.label_bytes + _IMAGE_BYTES)
             planes, labels = records[:, variant.label_bytes :], records[:, variant.label_bytes - 1]
         else:
-            batch = _unpickle(path)
+            batch = read_pickled_dict(read_file(path))
             planes, labels = batch["data"], batch[variant.label_key]
+            # Lists within lists could unfold to any size.
+            labels = labels if isinstance(labels, np.ndarray) else np.array([*map(operator.index, labels)])
         check_not_empty(len(planes))
         return ImageSet(planes.reshape(-1, 3, 32, 32).transpose(0, 2, 3, 1), labels, names)
 
 
 def _fine_names(folder: Path) -> tuple[str, ...] | None:
     meta, text = folder / "meta", folder / "fine_label_names.txt"
-    with naming(meta if meta.is_file() else text), damaged_unless("CIFAR-100's list of classes"):
-        if meta.is_file():
-            return tuple(map(_text, _unpickle(meta)["fine_label_names"]))
-        return tuple(text.read_text(encoding="utf-8-sig").split()) if text.is_file() else None
-
-
-def _unpickle(path: Path) -> dict[str, Any]:
-    with path.open("rb") as stream:
-        return {_text(key): value for key, value in _ArrayUnpickler(stream, encoding="latin1").load().items()}
-
-
-def _text(value: object) -> str:
-    return value.decode() if isinstance(value, bytes) else str(value)
+    if (path := next(filter(Path.is_file, (meta, text)), None)) is None:
+        return None
+    with naming(path), damaged_unless("CIFAR-100's list of classes"):
+        content = read_file(path, MAX_TEXT_BYTES)
+        names = read_pickled_dict(content)["fine_label_names"] if path == meta else lines_of(content)
+        if len(names) != KNOWN_SETS["cifar100"].num_classes:
+            raise InputError(f"it lists {len(names)} classes, not CIFAR-100's 100, one on each line")
+        return tuple(map(as_text, names))

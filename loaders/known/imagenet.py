@@ -1,5 +1,6 @@
 """ImageNet (ILSVRC2012), from its own archives or Kaggle's. Its validation images are the test split."""
 
+import gzip
 import io
 import tarfile
 from functools import partial
@@ -7,15 +8,17 @@ from pathlib import Path
 
 from fastcore_at.errors import InputError
 from fastcore_at.loaders.folders.classes import WORDNET_ID, Classes, open_split
-from fastcore_at.loaders.folders.listed import open_listed, read_columns
+from fastcore_at.loaders.folders.listed import lines_of, open_listed, read_columns
 from fastcore_at.loaders.folders.walk import images_in, subfolder, subfolders
-from fastcore_at.loaders.guards import check_fits_in_memory, damaged_unless, naming
+from fastcore_at.loaders.guards import MAX_TEXT_BYTES, amount, check_bytes, damaged_unless, naming, read_file
+from fastcore_at.loaders.known.matlab import read_variables
 from fastcore_at.loaders.lazyset import LazySet
-from fastcore_at.loaders.readers import Opener, Reader, format_library, named_splits
+from fastcore_at.loaders.readers import Opener, Reader, named_splits
 
 _KIND = "imagenet"
 _DEVKIT, _KAGGLE_LABELS = "ILSVRC2012_devkit_t12", "LOC_val_solution.csv"
 _KAGGLE_IMAGES = Path("ILSVRC", "Data", "CLS-LOC")
+_MAX_DEVKIT_BYTES = 256 << 20
 
 
 def find_imagenet(folder: Path) -> Reader | None:
@@ -69,20 +72,22 @@ def _open_flat(val: Path, train: Path | None, image_size: int | None) -> LazySet
 
 def _devkit_rows(devkit: Path) -> list[tuple[str, str]]:
     """The devkit numbers the classes in an order of its own, which meta.mat turns into synsets."""
-    loadmat = format_library("scipy.io").loadmat
     with naming(devkit), damaged_unless("ImageNet's devkit"):
-        synsets = loadmat(io.BytesIO(_devkit_file(devkit, "meta.mat")), squeeze_me=True)["synsets"]
-        names = {int(synset["ILSVRC2012_ID"]): str(synset["WNID"]) for synset in synsets}
-        numbers = _devkit_file(devkit, "ILSVRC2012_validation_ground_truth.txt").split()
-        return [(f"ILSVRC2012_val_{line:08}.JPEG", names[int(n)]) for line, n in enumerate(numbers, 1)]
+        meta, truth = _devkit_files(devkit, "meta.mat", "ILSVRC2012_validation_ground_truth.txt")
+        synsets = read_variables(meta, check_bytes)["synsets"].records()
+        names = {synset["ILSVRC2012_ID"].array().item(): synset["WNID"].text() for synset in synsets}
+        numbers = map(int, lines_of(truth))
+        return [(f"ILSVRC2012_val_{line:08}.JPEG", names[number]) for line, number in enumerate(numbers, 1)]
 
 
-def _devkit_file(devkit: Path, name: str) -> bytes:
+def _devkit_files(devkit: Path, *names: str) -> list[bytes]:
     if devkit.is_dir():
-        return (devkit / "data" / name).read_bytes()
-    with tarfile.open(devkit) as archive:
-        member = archive.getmember(f"{_DEVKIT}/data/{name}")
-        check_fits_in_memory(member.size)
-        stream = archive.extractfile(member)
-        assert stream is not None
-        return stream.read()
+        return [read_file(devkit / "data" / name, MAX_TEXT_BYTES) for name in names]
+    # tarfile would unpack any amount in looking for a member.
+    with gzip.open(devkit) as stream:
+        unpacked = stream.read(_MAX_DEVKIT_BYTES + 1)
+    if len(unpacked) > _MAX_DEVKIT_BYTES:
+        raise InputError(f"it unpacks to over {amount(_MAX_DEVKIT_BYTES)}, so it is not ImageNet's devkit")
+    with tarfile.open(fileobj=io.BytesIO(unpacked), mode="r:") as archive:
+        members = [archive.getmember(f"{_DEVKIT}/data/{name}") for name in names]
+    return [unpacked[member.offset_data : member.offset_data + member.size] for member in members]

@@ -10,6 +10,7 @@ from pathlib import Path
 import numpy as np
 
 from fastcore_at.errors import InputError
+from fastcore_at.loaders.arrays import check_count
 from fastcore_at.loaders.guards import check_fits_in_memory, damaged_unless, naming
 from fastcore_at.loaders.imageset import ImageSet
 from fastcore_at.loaders.readers import Reader, named_splits
@@ -50,6 +51,7 @@ def _read_idx(folder: Path, prefix: str, part: str, axes: int) -> np.ndarray:
         if stream.read(4) != bytes([0, 0, _UINT8, axes]):
             raise ValueError("it starts with another number")
         shape = struct.unpack(f">{axes}I", stream.read(4 * axes))
+        check_count(shape[0])
         check_fits_in_memory(math.prod(shape))
         # One byte more than is due reaches gzip's checksum, and shows a file that is too long.
         return np.frombuffer(stream.read(math.prod(shape) + 1), np.uint8).reshape(shape)

@@ -1,13 +1,13 @@
 """Fills a slot with one batch, from the set and its extra data, whatever goes wrong with single samples."""
 
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple, Protocol
 
 import numpy as np
 
 from fastcore_at.errors import InputError
 from fastcore_at.loaders.lazyset import LazySet
+from fastcore_at.loaders.parallel import Workers
 from fastcore_at.loaders.streaming.crops import boxes_of
 from fastcore_at.loaders.streaming.host import HostReader
 from fastcore_at.loaders.streaming.slots import Slot
@@ -36,12 +36,12 @@ class Assembler:
         sets: Sequence[LazySet],
         decoders: Sequence[Decoder | None],
         least_area: float,
-        workers: int,
+        workers: Workers,
         replaces: bool,
     ) -> None:
         self._sets, self._decoders, self._least_area, self._replaces = sets, decoders, least_area, replaces
-        self._pool = ThreadPoolExecutor(workers, "fastcore-at-reader")
-        self._readers = [HostReader(data, least_area, self._pool, workers) for data in sets]
+        self._workers = workers
+        self._readers = [HostReader(data, least_area, workers) for data in sets]
 
     def fill(self, slot: Slot, job: Job) -> dict[int, str]:
         """Returns the indices of the samples that would not decode, with the causes."""
@@ -69,7 +69,7 @@ class Assembler:
         return failures
 
     def close(self) -> None:
-        self._pool.shutdown()
+        self._workers.close()
 
 
 def _draws(job: Job, places: np.ndarray) -> np.ndarray | None:

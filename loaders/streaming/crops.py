@@ -3,8 +3,6 @@
 import math
 
 import numpy as np
-import torch
-from torch.nn import functional
 
 from fastcore_at.loaders.lazyset import LazySet
 from fastcore_at.loaders.stacking import centre_box
@@ -37,13 +35,3 @@ def boxes_of(data: LazySet, indices: np.ndarray, draws: np.ndarray | None, least
         return np.concatenate([np.zeros_like(sizes), sizes], axis=1)
     squares = [centre_box(height, width, data.crop_share) for height, width in sizes.tolist()]
     return np.array(squares, np.int64).reshape(-1, 3)[:, [0, 1, 2, 2]]
-
-
-def resize(pixels: np.ndarray, out: np.ndarray) -> None:
-    """Scale H x W x C pixels to fill `out`."""
-    # Contiguous uint8 takes PyTorch's vectorised path, which starts no threads of its own.
-    part = torch.from_numpy(pixels[None].copy())
-    scaled = functional.interpolate(part.permute(0, 3, 1, 2), out.shape[:2], mode="bilinear", antialias=True)
-    out[:] = scaled.numpy()[0].transpose(1, 2, 0)
-    if out.dtype != np.uint8:
-        out.clip(0, 1, out=out)

@@ -11,6 +11,7 @@ from nvidia.dali import Pipeline, fn, types
 from nvidia.dali.plugin.pytorch import feed_ndarray
 
 from fastcore_at.loaders.lazyset import LazySet
+from fastcore_at.loaders.parallel import Workers
 from fastcore_at.loaders.streaming.jpeg import plain_jpeg
 from fastcore_at.loaders.streaming.prefetch import LANES
 from fastcore_at.loaders.streaming.slots import Slot
@@ -19,9 +20,10 @@ from fastcore_at.loaders.streaming.slots import Slot
 class DaliDecoder:
     """DALI is fed the files and boxes, since its own readers cannot follow our order."""
 
-    def __init__(self, data: LazySet, batch_size: int, device: torch.device, workers: int) -> None:
+    def __init__(self, data: LazySet, batch_size: int, device: torch.device, workers: Workers) -> None:
         self._store, self._size, self._batch_size = data.store, data.shape[1:], batch_size
-        self._gpu, self._threads = device.index if device.type == "cuda" else None, math.ceil(workers / LANES)
+        self._gpu = device.index if device.type == "cuda" else None
+        self._threads = math.ceil(workers.count / LANES)
         self._idle: queue.SimpleQueue[Any] = queue.SimpleQueue()
         for _ in range(LANES):
             self._idle.put(self._pipeline())
@@ -41,7 +43,7 @@ class DaliDecoder:
             )
             # With no stream given, this returns once the copy is done.
             feed_ndarray(images.as_tensor(), slot.device.images[first : first + len(wanted)])
-        except RuntimeError as error:
+        except Exception as error:  # DALI passes on the type of the C++ exception.
             # One damaged file ends a pipeline, and the error does not reliably say which.
             pipeline, done[:] = None, False
             cause = " ".join(str(error).split())[:300]

@@ -53,6 +53,8 @@ class StreamingFeed(TrainingFeed):
         return Drawn(x, labels, indices, crop)
 
     def mutated(self) -> list[Tensor]:
+        # DALI's threads may wait for the whole GPU, which breaks a capture even in thread_local mode.
+        self._open().rest()
         return []
 
     def close(self) -> None:

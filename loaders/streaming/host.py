@@ -1,30 +1,30 @@
 """The `torch` loader: our own readers, on threads. It also reads whatever ffcv or DALI cannot."""
 
 import math
-from concurrent.futures import Executor
 
 import numpy as np
 
 from fastcore_at.loaders.beton.store import BetonStore
 from fastcore_at.loaders.decoding import decode
 from fastcore_at.loaders.lazyset import LazySet
-from fastcore_at.loaders.stacking import fit
+from fastcore_at.loaders.parallel import Workers
+from fastcore_at.loaders.stacking import fit, resize
 from fastcore_at.loaders.stores import ArrayStore, Store
-from fastcore_at.loaders.streaming.crops import boxes_of, random_boxes, resize
+from fastcore_at.loaders.streaming.crops import boxes_of, random_boxes
 from fastcore_at.loaders.streaming.jpeg import decode_box, plain_jpeg
 
-# Handing a thread fewer pixels than this costs more than it saves.
-_PIXELS_A_TASK = 1 << 18
+# A Dataset does not list its sizes. Take its images for photos.
+_PIXELS_OF_UNKNOWN = 1 << 18
 # A large JPEG is decoded smaller, but its box keeps this many times the side that is needed.
 _SPARE = 2
 
 
 class HostReader:
-    def __init__(self, data: LazySet, least_area: float, pool: Executor, workers: int) -> None:
-        self._data, self._least_area, self._pool, self._workers = data, least_area, pool, workers
+    def __init__(self, data: LazySet, least_area: float, workers: Workers) -> None:
+        self._data, self._least_area, self._workers = data, least_area, workers
         sizes = data.store.sizes
-        stored = _PIXELS_A_TASK if sizes is None else math.prod(sizes.mean(0))
-        self._tasks_a_sample = max(stored, math.prod(data.shape[1:])) / _PIXELS_A_TASK
+        stored = _PIXELS_OF_UNKNOWN if sizes is None else math.prod(sizes.mean(0))
+        self._pixels_each = max(stored, math.prod(data.shape[1:]))
         self._is_raw = data.store.shape == (*data.shape[1:], data.shape[0]) and _is_uncompressed(data.store)
 
     def read(self, indices: np.ndarray, draws: np.ndarray | None, out: np.ndarray) -> dict[int, str]:
@@ -43,13 +43,13 @@ class HostReader:
                     if draws is None:
                         out[place] = self._centre(index, box)
                     else:
-                        resize(self._crop(index, box, draws[place]), out[place])
+                        out[place] = resize(self._crop(index, box, draws[place])[None], *out.shape[1:3])[0]
+                except MemoryError:
+                    raise
                 except Exception as error:  # A user's Dataset may raise anything.
                     failures[place] = str(error) or type(error).__name__
 
-        tasks = min(self._workers, len(indices), math.ceil(len(indices) * self._tasks_a_sample))
-        parts = [range(first, len(indices), tasks) for first in range(tasks)]
-        list((map if tasks == 1 else self._pool.map)(read_part, parts))
+        self._workers.share(read_part, len(indices), self._pixels_each)
         return failures
 
     def _centre(self, index: int, box: list[int] | None) -> np.ndarray:

@@ -1,16 +1,14 @@
 """The short way for plain JPEG files, which are most of any large set."""
 
-import struct
-
 import numpy as np
 from PIL import Image
 
 from fastcore_at.errors import InputError
 from fastcore_at.loaders.stores import Store
 
-_FRAMES = (0xFFC0, 0xFFC1, 0xFFC2)
+_FRAMES = (0xC0, 0xC1, 0xC2)
 # Tables, the restart interval, comments and metadata.
-_PREAMBLE = {0xFFC4, 0xFFDB, 0xFFDD, 0xFFFE, *range(0xFFE0, 0xFFF0)}
+_PREAMBLE = (0xC4, 0xDB, 0xDD, 0xFE, *range(0xE0, 0xF0))
 # Colour is interpolated from the rows below a pixel too.
 _CONTEXT_ROWS = 8
 
@@ -51,14 +49,24 @@ def decode_box(encoded: np.ndarray, box: list[int]) -> np.ndarray | None:
     return np.asarray(image.crop((left, top, left + width, top + height)))
 
 
-def _frame(encoded: np.ndarray) -> np.ndarray | None:
-    """A view of the height and width, unless something that a decoder might read otherwise comes first."""
+def size_offset(encoded: memoryview | np.ndarray) -> int:
+    """Where the height and width are, or 0 if something that a decoder might read otherwise comes first.
+
+    The ffcv loader compiles this with numba.
+    """
     at = 2
-    while at + 9 <= len(encoded):
-        marker, length = struct.unpack_from(">HH", encoded.data, at)
-        if marker in _FRAMES:
-            return encoded[at + 5 : at + 9].view(">u2")
-        if marker not in _PREAMBLE or length < 2:
-            break
-        at += 2 + length
-    return None
+    # DALI picks its decoder by the first bytes.
+    if len(encoded) > at and encoded[0] == 0xFF and encoded[1] == 0xD8:
+        while at + 9 <= len(encoded) and encoded[at] == 0xFF:
+            marker, length = encoded[at + 1], 256 * encoded[at + 2] + encoded[at + 3]
+            if marker in _FRAMES:
+                return at + 5
+            if marker not in _PREAMBLE or length < 2:
+                break
+            at += 2 + length
+    return 0
+
+
+def _frame(encoded: np.ndarray) -> np.ndarray | None:
+    """A view of the height and width."""
+    return encoded[at : at + 4].view(">u2") if (at := size_offset(encoded.data)) else None

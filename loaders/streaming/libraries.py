@@ -6,9 +6,11 @@ from typing import NamedTuple
 
 import torch
 
+from fastcore_at.kernels.fallback import abandon
 from fastcore_at.loaders.beton.store import BetonStore
 from fastcore_at.loaders.folders.files import FileStore
 from fastcore_at.loaders.lazyset import Data, LazySet
+from fastcore_at.loaders.parallel import Workers
 from fastcore_at.loaders.streaming.assembly import Decoder
 
 
@@ -24,8 +26,7 @@ def _has_jpegs(data: Data) -> bool:
 
 
 class Library(NamedTuple):
-    module: str
-    decoder: str
+    name: str
     reads: Callable[[Data], bool]
     needs: str
     install: str
@@ -40,24 +41,29 @@ class Library(NamedTuple):
             return f"it cannot be imported ({error}). {self.install}"
         return None
 
-    def open(self, data: LazySet, batch_size: int, device: torch.device, workers: int) -> Decoder | None:
-        return self._load()(data, batch_size, device, workers) if self.reads(data) else None
+    def open(self, data: LazySet, batch_size: int, device: torch.device, workers: Workers) -> Decoder | None:
+        """None leaves the set to our own reader."""
+        try:
+            return self._load()(data, batch_size, device, workers) if self.reads(data) else None
+        except RuntimeError as error:
+            # DALI imports anywhere. Only now does it find a driver too old for it, or a full GPU.
+            abandon(f"the {self.name} loader", error)
+            return None
 
-    def _load(self) -> Callable[[LazySet, int, torch.device, int], Decoder]:
-        return getattr(importlib.import_module(f"{__package__}.{self.module}"), self.decoder)
+    def _load(self) -> Callable[[LazySet, int, torch.device, Workers], Decoder]:
+        module = importlib.import_module(f"{__package__}.{self.name}_decoder")
+        return getattr(module, f"{self.name.title()}Decoder")
 
 
 LIBRARIES = {
     "dali": Library(
-        "dali_decoder",
-        "DaliDecoder",
+        "dali",
         _has_jpegs,
         "JPEG images, in a folder or a .beton file",
         "Install fastcore-at[dali], or nvidia-dali-cuda120 for CUDA 12",
     ),
     "ffcv": Library(
-        "ffcv_decoder",
-        "FfcvDecoder",
+        "ffcv",
         _is_rgb_beton,
         "a .beton file of RGB images, as `fastcore-at pack` writes",
         "Install OpenCV's and TurboJPEG's headers, then fastcore-at[ffcv]",

@@ -11,7 +11,7 @@ import torch
 from fastcore_at.loaders.streaming.assembly import Assembler, Job
 from fastcore_at.loaders.streaming.slots import Buffers, Slot
 
-_SLOTS = 4
+SLOTS = 4
 LANES = 2
 """Batches in the making at once, so that no core idles while the slowest image of one is decoded."""
 
@@ -23,7 +23,7 @@ class Prefetcher:
         self.inputs, self._assembler, device = inputs, assembler, inputs.images.device
         # PyTorch hands out streams in turn from a pool for each priority. So this is never one that captures.
         self._copy_stream = torch.cuda.Stream(device, priority=-1) if device.type == "cuda" else None
-        self._slots = [Slot(inputs, self._copy_stream) for _ in range(_SLOTS)]
+        self._slots = [Slot(inputs, self._copy_stream) for _ in range(SLOTS)]
         self._lanes = ThreadPoolExecutor(LANES, "fastcore-at-loader", _use_stream, (self._copy_stream,))
         self._jobs: Iterator[Job] = iter(())
         self._pending: deque[tuple[Slot, Future[dict[int, str]]]] = deque()
@@ -55,6 +55,10 @@ class Prefetcher:
             warnings.warn(
                 f"Sample {index} would not decode, so it is replaced: {failures[index]}", stacklevel=1
             )
+
+    def rest(self) -> None:
+        """Wait for what is on its way. Nothing then runs in the background until the next `advance`."""
+        wait([future for _, future in self._pending])
 
     def close(self) -> None:
         self._abandon()

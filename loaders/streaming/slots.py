@@ -28,7 +28,7 @@ class Slot:
     """One batch on its way: pinned memory, then the device by the copy stream, then the fixed inputs.
 
     A loader's thread calls `claim`, `upload` and `seal` with the copy stream current. It waits only on
-    events, because any other wait on CUDA is an error while a step is being proved and captured.
+    events, so that it never waits for more of the step's work than it must.
     """
 
     def __init__(self, inputs: Buffers, copy_stream: torch.cuda.Stream | None) -> None:
@@ -67,3 +67,6 @@ class Slot:
             fixed.copy_(staged)
         if self._copy_stream is not None:
             self._delivered.record(stream)
+            # It need not be the stream that they were made on, which could reuse them once they are freed.
+            for tensor in (*self._inputs, *self.device):
+                tensor.record_stream(stream)

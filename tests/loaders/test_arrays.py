@@ -66,7 +66,7 @@ def test_values_off_the_grid_are_kept(save):
         ({"x_train": X.astype(np.int8)}, r"outside \[0, 255\]"),
         ({"x_train": X.astype(np.uint16)}, "uint16 pixels are ambiguous"),
         ({"x_train": X.astype(np.complex64)}, "complex64"),
-        ({"x_train": X.astype(object)}, "cannot read x_train"),
+        ({"x_train": X.astype(object)}, "x_train holds pickled objects"),
         ({"x_train": X.reshape(12, -1)}, r"shape \(12, 90\)"),
         ({"x_train": X[:, :3]}, r"\(3, 5, 3\) is ambiguous"),
         ({"x_train": X[:0], "y_train": Y[:0]}, "empty"),

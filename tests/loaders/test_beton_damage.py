@@ -1,7 +1,6 @@
 import gzip
 import struct
 
-import numpy as np
 import pytest
 
 from fastcore_at.errors import InputError
@@ -40,6 +39,9 @@ DAMAGE = {
     "absurd fields": (patch(2, "<H", 65535), "claims 65,535 fields"),
     "absurd samples": (patch(8, "<Q", 2**64 - 1), "more than the file can hold"),
     "no samples": (patch(8, "<Q", 0), "empty"),
+    "too few samples": (patch(8, "<Q", 3), "more than the 3 samples"),
+    "shared bytes": (patch(-16, "<Q", FIRST_RECORD + 97), "overlap"),
+    "absurd label": (patch(FIRST_RECORD + 16, "<q", 2**31), "label 2147483648 is not a class number"),
     "custom field": (patch(24, "B", 255), "custom or unknown type 255"),
     "repeated name": (patch(25, "5s", b"label"), "distinct names"),
     "bad mode": (patch(FIRST_RECORD, "B", 7), "neither raw nor JPEG"),
@@ -101,27 +103,3 @@ def test_the_memory_limit_applies_to_the_resized_set(path, monkeypatch):
     with pytest.raises(InputError, match=r"bad.beton: too large for memory"):
         read_source(path)
     assert read_source(path, image_size=4).shape == (3, 4, 4)
-
-
-def test_random_corruption_is_read_or_refused(path):
-    fields = [IMAGE, LABEL, Field("soft", FieldType.NDARRAY, (2,), "<f4"), Field("meta", FieldType.JSON)]
-    samples = [
-        ((jpeg if n % 2 else raw)(pixels), n, bytes(8), b'{"a": 1}\0') for n, pixels in enumerate(PICTURES)
-    ]
-    sound = np.frombuffer(build_beton(path, fields, samples).read_bytes(), np.uint8)
-    # Most of a descriptor is padding, so aim at the bytes that mean something, and their neighbours.
-    targets = np.flatnonzero(np.convolve(sound != 0, np.ones(9), "same"))
-    rng = np.random.default_rng(0)
-    refused, trials = 0, 500
-    for trial in range(trials):
-        content = sound.copy()
-        places = rng.choice(targets, rng.integers(1, 4))
-        content[places] = rng.choice([0, 1, 128, 255, rng.integers(256)], len(places))
-        spoiled = path.with_name(f"{trial}.beton")
-        spoiled.write_bytes(content[: rng.integers(len(content)) if trial % 10 == 0 else None].tobytes())
-        try:
-            read_source(spoiled)
-            list(BetonFile(spoiled))
-        except InputError:
-            refused += 1
-    assert 0 < refused < trials

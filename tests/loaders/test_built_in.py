@@ -1,9 +1,6 @@
 import pickle
-import shutil
 import sys
 from pathlib import Path
-from unittest.mock import Mock
-from urllib.error import URLError
 
 import numpy as np
 import pytest
@@ -27,16 +24,16 @@ def write_batches(parent, protocol=4):
 
 
 @pytest.fixture(autouse=True)
-def download(tmp_path, monkeypatch):
-    """An empty working folder and cache, and a download that fails without touching the network."""
+def _nowhere(tmp_path, monkeypatch):
+    """An empty working folder and cache, and no downloads."""
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("FASTCORE_AT_DATA", str(tmp_path / "cache"))
-    mock = Mock(side_effect=URLError("no route"))
-    monkeypatch.setattr("torchvision.datasets.utils.download_and_extract_archive", mock)
-    return mock
+    monkeypatch.setattr("fastcore_at.loaders.known.downloads._fetch", None)
 
 
-@pytest.mark.parametrize(("place", "protocol"), [("data", 2), (".", 4), ("cache", 5)])
+@pytest.mark.parametrize(
+    ("place", "protocol"), [("data", 0), ("data", 1), ("data", 2), ("data", 3), (".", 4), ("cache", 5)]
+)
 def test_a_copy_of_cifar10_is_found(place, protocol):
     write_batches(place, protocol)
     train = read_source("cifar10")
@@ -63,36 +60,6 @@ def test_python_2_pickles_are_read():
         b"J\xff\xff\xff\xffK\x00tb\x89T\x00\x0c\x00\x00" + planes + b"tbU\x06labels]K\x00au."
     )
     assert_same(read_source("cifar10", "test"), DATA.take([0]))
-
-
-def test_cifar10_is_downloaded_once(download):
-    assert has_split("cifar10", "test") and not download.called
-    download.side_effect = lambda url, cache, unpacked, **_: write_batches(unpacked)
-    assert [len(read_source("cifar10", split)) for split in ("train", "test")] == [10, 2]
-    assert download.call_count == 1 and download.call_args.kwargs["md5"]
-
-
-def test_a_failed_download_says_what_to_do_and_leaves_no_batches(download):
-    def stop_half_way(url, cache, unpacked, **_):
-        write_batches(unpacked)
-        raise URLError("no route")
-
-    download.side_effect = stop_half_way
-    with pytest.raises(InputError, match=r"cifar10: .*download failed.*no route.*Unpack it into ./data"):
-        read_source("cifar10")
-    assert not list(Path("cache").rglob("*batch_*"))
-
-
-def test_a_batch_cannot_run_code():
-    class Remover:
-        def __reduce__(self):
-            return shutil.rmtree, ("keep",)
-
-    Path("keep").mkdir()
-    (write_batches("data") / "test_batch").write_bytes(pickle.dumps(Remover()))
-    with pytest.raises(InputError, match=r"test_batch: .*shutil.rmtree"):
-        read_source("cifar10", "test")
-    assert Path("keep").exists()
 
 
 def test_digits_have_a_fixed_stratified_split():

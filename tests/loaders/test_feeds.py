@@ -9,6 +9,7 @@ import threading
 import tracemalloc
 from importlib.util import find_spec
 from pathlib import Path
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -20,12 +21,16 @@ from fastcore_at.engine.options import EngineOptions, Extent
 from fastcore_at.errors import FastcoreError, InputError
 from fastcore_at.kernels import make_key
 from fastcore_at.loaders import ImageSet, feeds, open_source, pack
+from fastcore_at.loaders.beton.layout import JPEG_MODE
 from fastcore_at.loaders.feeds import choose_loader, evaluation_batches, open_feed
 from fastcore_at.loaders.order import Order
+from fastcore_at.loaders.streaming.assembly import Assembler
 from fastcore_at.loaders.streaming.crops import DRAWS, random_boxes
 from fastcore_at.loaders.streaming.host import HostReader
+from fastcore_at.loaders.streaming.prefetch import Prefetcher
 from fastcore_at.loaders.training_feed import Augmentation
 from fastcore_at.methods import create_method
+from tests.loaders.samples import IMAGE, LABEL, build_beton, jpeg, smooth
 from tests.support.tiny import assert_same_state, quick, sgd, stripes, tiny_resnet
 
 CPU, PLAIN, CROPS = torch.device("cpu"), Augmentation(), Augmentation(resized_crop=0.08)
@@ -207,7 +212,10 @@ def test_an_image_that_is_damaged_in_mid_run_is_replaced(loader, damage, photos,
         assert_same([x, y], [sound[index], torch.from_numpy(data.labels[index])], tolerance(loader))
 
 
-def test_evaluation_counts_a_lost_file_as_black_and_training_stops_when_all_are_lost(folder, tmp_path):
+def test_evaluation_counts_a_lost_file_as_black_and_training_stops_when_all_are_lost(
+    folder, tmp_path, monkeypatch
+):
+    monkeypatch.setattr("fastcore_at.loaders.folders.scan.KEPT_BYTES", 0)
     data = open_source(shutil.copytree(folder, tmp_path / "copy"), image_size=SIZE)
     Path(data.store.paths[2]).unlink()
     with pytest.warns(match="Sample 2 .*06.jpg"):
@@ -281,6 +289,54 @@ def test_a_captured_step_learns_the_same_from_a_stream(method, place, request):
     assert_same_state(
         trained("torch", method, place), trained("resident", method, place), 1e-5 * (place != CPU)
     )
+
+
+def test_no_batch_is_in_the_making_during_a_capture(graphs, monkeypatch):
+    gate, filling, busy = threading.Event(), [], []
+    fill, rest, record = Assembler.fill, Prefetcher.rest, graphs.recording
+
+    def held_back(assembler, slot, job):
+        filling.append(job)
+        if not np.array_equal(job.indices, Order(84, 8).indices(0)[:8]):
+            gate.wait(10)
+        fill(assembler, slot, job)
+        filling.pop()
+        return {}
+
+    monkeypatch.setattr(Assembler, "fill", held_back)
+    monkeypatch.setattr(Prefetcher, "rest", lambda prefetcher: gate.set() or rest(prefetcher))
+    monkeypatch.setattr(graphs, "recording", lambda: busy.append(len(filling)) or record())
+    trained("torch", "atta", CPU)
+    assert busy and not any(busy)
+
+
+@pytest.mark.parametrize("loader", [FFCV])
+def test_a_stream_reads_the_file_that_was_opened_though_another_has_its_name(loader, folder, tmp_path):
+    data = pack(folder, tmp_path / "a.beton", image_size=SIZE)
+    pack(stripes(2), tmp_path / "a.beton")
+    assert_same(*(read(name, data, Order(COUNT, 8)) for name in (loader, "resident")))
+
+
+@each_stream
+@pytest.mark.parametrize("side", [32, 128])
+def test_a_jpeg_that_is_not_of_its_records_size_is_named(loader, side, tmp_path):
+    samples = [((JPEG_MODE, 64, 64, jpeg(smooth(size, size))[3]), 0) for size in (64, side, 64)]
+    data = open_source(build_beton(tmp_path / "a.beton", [IMAGE, LABEL], samples))
+    with pytest.warns(match=f"Sample 1 .*claims {side}x{side}"):
+        ((x, *_),) = evaluation_batches(data, 3, CPU, loader=loader)
+    assert x[0].any() and torch.equal(x[0], x[2]) and not x[1].any()
+
+
+@pytest.mark.parametrize("loader", [DALI])
+def test_a_library_that_cannot_start_gives_way_to_our_reader(loader, photos, lenient, monkeypatch, caplog):
+    monkeypatch.setattr("nvidia.dali.Pipeline.build", Mock(side_effect=RuntimeError("the driver is too old")))
+    assert_same(*(read(name, photos, Order(COUNT, 8)) for name in (loader, "resident")))
+    assert "Not using the dali loader" in caplog.text and "too old" in caplog.text
+
+
+def test_batches_that_would_not_fit_in_memory_are_refused(photos):
+    with pytest.raises(InputError, match="8 images of 999999x999999 pixels: too large for memory"):
+        open_feed("torch", photos, Order(COUNT, 8), PLAIN, CPU, image_size=999_999)
 
 
 @pytest.mark.gpu

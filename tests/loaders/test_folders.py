@@ -108,6 +108,85 @@ def test_unlabelled_images_are_refused_or_named(tmp_path, caplog):
         assert_same(read_source(tmp_path / "set"), DATA)
 
 
+@pytest.mark.parametrize(
+    ("train", "test"),
+    [
+        ("training_set", "test_set"),
+        ("seg_train/seg_train", "seg_test/seg_test"),
+        ("Train Data", "Validation Data"),
+        ("train2017", "val2017"),
+        ("train/images", "valid/images"),
+        ("archive/set/TRAINING", "archive/set/testing"),
+    ],
+)
+def test_splits_as_people_spell_them(tmp_path, caplog, train, test):
+    write_clean(tmp_path / train)
+    write_clean(tmp_path / test, (0, 2))
+    assert_same(read_source(tmp_path), DATA)
+    assert_same(read_source(tmp_path, "test"), DATA.take(DATA.labels != 1))
+    assert not caplog.text
+
+
+def test_classes_inside_a_wrapper_and_a_class_named_like_a_split(tmp_path):
+    root = write_clean(tmp_path / "download" / "PetImages")
+    assert_same(read_source(tmp_path), DATA)
+    (root / "zebra_train").mkdir()
+    (root / "zebra").rename(root / "zebra_train" / "day 1")
+    assert_same(read_source(tmp_path), DATA)
+
+
+@pytest.mark.parametrize(
+    ("folders", "cause"),
+    [
+        (["cat/train", "cat/test", "dog/train", "dog/test"], "cat has splits of its own"),
+        (["train1/cat", "train2/cat", "test/cat"], "each of train1, train2 could be its train split"),
+        (["train_images", "test_images"], "have no labels"),
+    ],
+)
+def test_an_arrangement_that_would_mislead_is_refused(tmp_path, folders, cause):
+    for folder in folders:
+        save(tmp_path / folder / "0.png", COLOUR[0])
+    with pytest.raises(InputError, match=cause):
+        open_source(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("folders", "warning"),
+    [
+        (["a/cat", "a/dog", "b/cat", "b/dog"], "taken to be a, b. If they are cat, dog"),
+        (["train/day1", "train/day2", "bus/day1"], "train is taken for a split.* left out: bus"),
+    ],
+)
+def test_an_arrangement_with_two_readings_says_which_was_taken(tmp_path, caplog, folders, warning):
+    for folder in folders:
+        save(tmp_path / folder / "0.png", COLOUR[0])
+    with logged(caplog, warning):
+        assert open_source(tmp_path).num_classes == 2
+
+
+def test_links_add_no_class_and_no_image_twice(tmp_path, caplog):
+    root = write_clean(tmp_path / "set")
+    days = [root / "zebra" / f"day{number}" for number in range(12)]
+    links = {root / "here": root, root / "up": tmp_path, root / "zebra" / "knot.txt": "knot.txt"}
+    links |= {day / other.name: other for day in days for other in days} | {root / "yak": "unmounted"}
+    for folder in (*days, root / "empty"):
+        folder.mkdir()
+    for link, target in links.items():
+        link.symlink_to(target)
+    (root / "zebra" / "p11.png").rename(days[0] / "p11.png")
+    with logged(caplog, r"(?s)broken links .*yak.*are not classes: empty, here, up"):
+        data = read_source(root)
+    assert data.class_names == NAMES
+    assert_same(data, DATA.take([*range(8), 11, 8, 9, 10]))
+
+
+def test_small_images_are_decoded_once(tmp_path, monkeypatch):
+    monkeypatch.setattr("fastcore_at.loaders.folders.files.decode", None)
+    data = open_source(write_clean(tmp_path))
+    data.pixels(0)[:] = 0
+    assert_same(data, DATA)
+
+
 def test_mixed_sizes_take_the_median_side_and_stay_available(tmp_path):
     for index, size in enumerate([(16, 24), (40, 16), (64, 64)]):
         save(tmp_path / f"class{index % 2}" / f"{index}.png", smooth(*size, index))
@@ -167,7 +246,9 @@ def test_every_exif_turn_agrees_with_pillows_own(tmp_path, orientation):
     path = save(tmp_path / "a.jpg", smooth(16, 40), exif=exif)
     wanted = np.array(ImageOps.exif_transpose(Image.open(path)))
     np.testing.assert_array_equal(decode(path.read_bytes()), wanted)
-    assert examine(path.read_bytes())[:3] == (*wanted.shape[:2], orientation == 1)
+    (shrunk, nothing), (whole, pixels) = (examine(path.read_bytes(), room) for room in (0, wanted.nbytes))
+    assert shrunk[:3] == whole[:3] == (*wanted.shape[:2], orientation == 1) and nothing is None
+    np.testing.assert_array_equal(pixels, wanted)
 
 
 def test_a_scan_is_remembered_until_a_file_changes(tmp_path, monkeypatch, caplog):
@@ -175,24 +256,24 @@ def test_a_scan_is_remembered_until_a_file_changes(tmp_path, monkeypatch, caplog
     (root / NAMES[0] / "bad.png").write_bytes(b"")
     monkeypatch.setenv("FASTCORE_AT_DATA", str(tmp_path / "cache"))
     monkeypatch.setattr(scan, "REMEMBERED_FROM", 0)
-    monkeypatch.setattr(scan, "examine", lambda content: seen.append(1) or examine(content))
+    monkeypatch.setattr(scan, "examine", lambda *arguments: seen.append(1) or examine(*arguments))
     with logged(caplog, "Skipped 1 of 13"):
         first, second = open_source(root), open_source(root)
     assert len(seen) == 13 and first.skipped == second.skipped
     assert_same(second, DATA)
-    next((tmp_path / "cache").rglob("*.safetensors")).write_bytes(b"damaged")
+    next((tmp_path / "cache").rglob("*.zip")).write_bytes(b"damaged")
     with logged(caplog, "Skipped 1 of 13"):
         open_source(root)
     (root / NAMES[2] / "p11.png").write_bytes(b"")
     with logged(caplog, "Skipped 2 of 13"):
         open_source(root)
     with pytest.raises(InputError, match=r"p11.png: it is not an image"):
-        first.pixels(11)
+        second.pixels(11)
 
 
 def test_a_large_folders_fingerprint_follows_content_and_not_paths(tmp_path, monkeypatch):
     monkeypatch.setattr(guards, "SMALL_SET", 0)
-    monkeypatch.setattr(guards, "memory_limit", lambda: 0)
+    monkeypatch.setattr(guards, "memory_limit", lambda: 1000)
     data = open_source(write_clean(tmp_path / "a"))
     copy = shutil.copytree(tmp_path / "a", tmp_path / "b")
     assert open_source(copy).fingerprint() == data.fingerprint()

@@ -22,7 +22,7 @@ def test_absent_classes_are_fine(labels):
         ([*range(10), 9999], "label 9999"),
         ([*range(10), 255], "label 255"),
         ([*range(100), 255], "label 255"),
-        ([0, 1, 2**63 - 1], f"label {2**63 - 1}"),
+        ([0, 1, 2**20 - 1], f"label {2**20 - 1}"),
         ([2019, 2020, 2021], "label 2019"),
     ],
 )

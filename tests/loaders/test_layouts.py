@@ -1,31 +1,35 @@
 """Tiny copies of the published sets, each in the layouts that it ships in."""
 
 import gzip
-import io
-import json
-import pickle
 import shutil
-import struct
 import sys
-import tarfile
 from pathlib import Path
 
 import numpy as np
-import pyarrow as pa
 import pytest
 from PIL import Image
-from pyarrow import parquet
-from scipy.io import savemat
 
 from fastcore_at.errors import InputError
 from fastcore_at.loaders import ImageSet, LazySet, guards, has_split, hold_out, open_source, pack, read_source
 from fastcore_at.loaders.known.cifar import CIFAR10_NAMES
+from tests.loaders.published import (
+    DATA,
+    FINE_NAMES,
+    SPLITS,
+    SYNSETS,
+    archived,
+    cifar10_binary,
+    cifar10_parquet,
+    cifar100_binary,
+    cifar100_parquet,
+    cifar100_pickle,
+    devkit,
+    idx,
+    made,
+    svhn,
+    write_parquet,
+)
 from tests.loaders.samples import assert_same, random_set, save, smooth
-
-DATA = random_set(15, (32, 32, 3), classes=10)
-SPLITS = {"train": DATA.take(slice(10)), "test": DATA.take(slice(10, None))}
-FINE_NAMES = tuple(f"fine{number}" for number in range(100))
-SYNSETS = ("n01440764", "n02105855", "n09999999")
 
 
 @pytest.fixture(autouse=True)
@@ -35,81 +39,6 @@ def data(tmp_path, monkeypatch):
     monkeypatch.setenv("FASTCORE_AT_DATA", str(tmp_path / "cache"))
     monkeypatch.setattr("fastcore_at.loaders.known.downloads._fetch", None)
     return made(tmp_path / "data")
-
-
-def made(folder):
-    folder.mkdir(parents=True, exist_ok=True)
-    return folder
-
-
-def planes(part):
-    return part.images.transpose(0, 3, 1, 2).reshape(len(part), -1)
-
-
-def cifar10_binary(root):
-    folder = made(root / "cifar-10-batches-bin")
-    for number in range(6):
-        part = DATA.take([2 * number, 2 * number + 1]) if number < 5 else SPLITS["test"]
-        name = f"data_batch_{number + 1}.bin" if number < 5 else "test_batch.bin"
-        np.column_stack([part.labels, planes(part)]).astype(np.uint8).tofile(folder / name)
-    return folder
-
-
-def cifar100_binary(root):
-    folder = made(root / "cifar-100-binary")
-    (folder / "fine_label_names.txt").write_text("\n".join(FINE_NAMES) + "\n\n")
-    for split, part in SPLITS.items():
-        np.column_stack([part.labels // 5, part.labels, planes(part)]).astype(np.uint8).tofile(
-            folder / f"{split}.bin"
-        )
-    return folder
-
-
-def cifar100_pickle(root):
-    folder = made(root / "cifar-100-python")
-    (folder / "meta").write_bytes(pickle.dumps({"fine_label_names": list(FINE_NAMES)}))
-    for split, part in SPLITS.items():
-        batch = {
-            b"data": planes(part),
-            b"fine_labels": part.labels.tolist(),
-            b"coarse_labels": [0] * len(part),
-        }
-        (folder / split).write_bytes(pickle.dumps(batch))
-    return folder
-
-
-def write_parquet(folder, label, names):
-    def cell(image):
-        Image.fromarray(image).save(encoded := io.BytesIO(), "PNG")
-        return {"bytes": encoded.getvalue(), "path": None}
-
-    notes = {"huggingface": json.dumps({"info": {"features": {label: {"names": names}}}})}
-    shards = {
-        "train-00000-of-00002": slice(4),
-        "train-00001-of-00002": slice(4, 10),
-        "test-00000-of-00001": slice(10, 15),
-    }
-    for name, rows in shards.items():
-        table = pa.table({"img": [*map(cell, DATA.images[rows])], label: DATA.labels[rows]}, metadata=notes)
-        parquet.write_table(table, made(folder) / f"{name}.parquet")
-    return folder.parent
-
-
-def cifar10_parquet(root):
-    return write_parquet(root / "cifar10" / "plain_text", "label", CIFAR10_NAMES)
-
-
-def cifar100_parquet(root):
-    return write_parquet(root / "CIFAR-100" / "cifar100", "fine_label", FINE_NAMES)
-
-
-def svhn(root):
-    for split, part in SPLITS.items():
-        labels = np.where(part.labels, part.labels, 10)[:, None].astype(np.uint8)
-        savemat(
-            made(root / "svhn") / f"{split}_32x32.mat", {"X": part.images.transpose(1, 2, 3, 0), "y": labels}
-        )
-    return root / "svhn"
 
 
 @pytest.mark.parametrize(
@@ -158,9 +87,25 @@ def test_a_missing_shard_or_library_or_choice_is_named(data, monkeypatch):
     with pytest.raises(InputError, match=r"imagenet: no copy was found.*Unpack it into"):
         read_source("imagenet")
     assert_same(read_source(svhn(data) / "test_32x32.mat"), SPLITS["test"])
-    monkeypatch.setitem(sys.modules, "scipy.io", None)
+    monkeypatch.setitem(sys.modules, "pyarrow", None)
     with pytest.raises(InputError, match=r"fastcore-at\[formats\]"):
-        read_source("svhn")
+        read_source(data / "cifar10", "test")
+
+
+def test_shards_or_a_class_list_that_would_shift_the_classes_are_refused(data):
+    shards = cifar10_parquet(data) / "plain_text"
+    other = write_parquet(Path("other/shards"), "label", CIFAR10_NAMES[::-1]) / "shards"
+    shutil.copy(other / "train-00001-of-00002.parquet", shards)
+    with pytest.raises(
+        InputError, match=r"00001-of-00002.parquet: its class names are not those of train-00000"
+    ):
+        read_source(shards)
+    names = cifar100_binary(data) / "fine_label_names.txt"
+    names.write_text("\ufeff# names\r\n" + "\r\n".join(f"fine {number} " for number in range(100)))
+    assert read_source(names.parent).class_names[::99] == ("fine 0", "fine 99")
+    names.write_text("\n".join(["name", *FINE_NAMES]))
+    with pytest.raises(InputError, match="lists 101 classes"):
+        read_source(names.parent)
 
 
 def test_the_users_own_folder_wins_over_a_sets_name():
@@ -175,8 +120,9 @@ def test_mnist(data, ending, pack_bytes):
     wanted, folder = random_set(5, (28, 28, 1)), made(data / "MNIST" / "raw")
     for prefix, part in {"train": wanted, "t10k": wanted.take([4])}.items():
         for name, array in {"images": part.images[..., 0], "labels": part.labels.astype(np.uint8)}.items():
-            content = struct.pack(f">2xBB{array.ndim}I", 8, array.ndim, *array.shape) + array.tobytes()
-            (path := folder / f"{prefix}-{name}{ending.format(array.ndim)}").write_bytes(pack_bytes(content))
+            (path := folder / f"{prefix}-{name}{ending.format(array.ndim)}").write_bytes(
+                pack_bytes(idx(array))
+            )
     assert_same(read_source("mnist"), wanted)
     assert_same(read_source(folder.parent, "test"), wanted.take([4]))
     assert read_source(folder).kind == "mnist"
@@ -259,14 +205,9 @@ def test_imagenet(data, labels):
         )
         (top / "LOC_val_solution.csv").write_text(f"ImageId,PredictionString\n{rows}")
     elif labels != "sorted":
-        devkit = made(top / "ILSVRC2012_devkit_t12" / "data")
-        synsets = np.array([*enumerate(reversed(SYNSETS), 1)], [("ILSVRC2012_ID", "O"), ("WNID", "O")])
-        savemat(devkit / "meta.mat", {"synsets": synsets})
-        (devkit / "ILSVRC2012_validation_ground_truth.txt").write_text("3\n1\n")
+        kit = devkit(top)
     if labels == "archive":
-        with tarfile.open(f"{devkit.parent}.tar.gz", "w:gz") as archive:
-            archive.add(devkit.parent, devkit.parent.name)
-        shutil.rmtree(devkit.parent)
+        archived(kit)
     train, test = open_source("imagenet"), open_source(top, "test")
     assert (test.labels.tolist(), test.class_names, test.kind) == ([0, 2], SYNSETS, "imagenet")
     assert (train.kind, train.shape, train.store.is_plain_jpeg.tolist()) == (

@@ -1,5 +1,9 @@
 import json
+import os
+import subprocess
+import sys
 import tracemalloc
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -8,7 +12,7 @@ from PIL import Image
 from torch.utils.data import Dataset
 
 from fastcore_at.errors import InputError
-from fastcore_at.loaders import BetonFile, ImageSet, guards, open_source, pack, packing, read_source
+from fastcore_at.loaders import BetonFile, ImageSet, guards, open_source, pack, read_source
 from fastcore_at.loaders.beton import layout
 from fastcore_at.loaders.beton.layout import Field, FieldType
 from tests.loaders.samples import assert_same, random_set, save, smooth
@@ -79,6 +83,8 @@ def test_a_stale_sidecar_is_not_believed(out, tmp_path):
         ({"class_names": ["a"]}, "past the 1 class names"),
         ({"kind": ["mnist"]}, "kind must be"),
         ({"groups": [0.5]}, "whole numbers"),
+        ({"groups": [2**70] * 12}, "whole numbers"),
+        ({"class_names": ["a", "b", "\ud800"]}, "not valid Unicode"),
         ({"groups": [0]}, "1 group numbers"),
         (None, "not valid JSON"),
     ],
@@ -110,24 +116,62 @@ def test_refusals_leave_everything_as_it_was(out, tmp_path):
         ((tmp_path / "link.beton", out), "the source itself"),
         ((out, tmp_path / "test.beton", "test"), "no test split"),
         ((out, tmp_path / "out.npz"), "must end in .beton"),
-        ((out, tmp_path / "folder.beton"), "folder.beton: Is a directory"),
+        ((out, tmp_path / "folder.beton"), "folder.beton: it is a folder"),
     ]:
         with pytest.raises(InputError, match=cause):
             pack(*arguments)
     assert (sorted(tmp_path.iterdir()), out.read_bytes()) == before
 
 
-def test_a_failed_write_keeps_the_old_file(out, monkeypatch):
-    def fill_the_disk(path, *_):
-        path.write_bytes(b"half")
-        raise OSError(28, "No space left on device")
+# A limit on file size fails a write as a full disk does.
+MISHAPS = {
+    "full": ("resource.setrlimit(resource.RLIMIT_FSIZE, (3 << 20,) * 2)", "out.beton: File too large"),
+    "full at the sidecar": ("resource.setrlimit(resource.RLIMIT_FSIZE, (7 << 20,) * 2)", "File too large"),
+    "read-only": ("os.chmod('.', 0o555); os.getuid() or os.setuid(65534)", "out.beton: Permission denied"),
+    "Ctrl-C": ("stop = signal.SIGINT", "KeyboardInterrupt"),
+    "killed": ("stop = signal.SIGKILL", ""),
+}
+PACKER = """
+import os, resource, signal, sys
+import numpy as np
+from fastcore_at.loaders import ImageSet, pack, packing
 
-    old = pack(random_set(class_names=NAMES), out)
-    monkeypatch.setattr(packing, "write_beton", fill_the_disk)
-    with pytest.raises(InputError, match=r"out.beton: No space left"):
-        pack(random_set(5), out)
-    assert_same(read_source(out), old)
-    assert sorted(path.name for path in out.parent.iterdir()) == ["out.beton", "out.beton.json"]
+def encode(encoder, part, encode=packing.Encoder.encode):
+    if stop and part.start > 900:
+        os.kill(os.getpid(), stop)
+    return encode(encoder, part)
+
+stop, packing.Encoder.encode = None, encode
+data = ImageSet(np.ones((1000, 32, 32, 3), np.uint8), np.zeros(1000), ("a" * (8 << 20),))
+{}
+pack(data, "out.beton", workers=1)
+assert not {{"torch", "numba"}} & sys.modules.keys()
+"""
+
+
+def packed_in_child(folder, mishap):
+    environment = os.environ | {"PYTHONPATH": str(Path(__file__).parents[2])}
+    command = [sys.executable, "-c", PACKER.format(mishap)]
+    return subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True, timeout=120)
+
+
+@pytest.mark.parametrize("mishap", MISHAPS)
+def test_a_mishap_keeps_the_old_files_and_leaves_nothing_that_opens(out, mishap):
+    pack(random_set(class_names=NAMES), out)
+    before = {path: path.read_bytes() for path in out.parent.iterdir()}
+    child = packed_in_child(out.parent, MISHAPS[mishap][0])
+    out.parent.chmod(0o700)
+    assert child.returncode and MISHAPS[mishap][1] in child.stderr
+    assert all(path.read_bytes() == content for path, content in before.items())
+    left = set(out.parent.iterdir()) - before.keys()
+    assert bool(left) == (mishap == "killed")
+    for path in left:
+        with pytest.raises(InputError, match=r"not a \.beton file"):
+            BetonFile(path)
+
+
+def test_packing_imports_neither_torch_nor_numba(out):
+    assert packed_in_child(out.parent, "").stderr == "" and len(BetonFile(out)) == 1000
 
 
 def test_a_sidecar_of_version_1_is_still_believed(out):
