@@ -46,11 +46,11 @@ def _read_shards(paths: list[Path], image_size: int | None) -> ImageSet:
 
 
 def read_parquet(paths: list[Path], image_size: int | None) -> ImageSet:
-    files, labels, lists = [], [], []
+    files, labels, lists, count = [], [], [], 0
     for path in paths:
         with naming(path), damaged_unless("a parquet file"):
             files.append(file := _open(path))
-            check_count(sum(map(len, labels)) + sum(group.num_rows for group in _groups(file)))
+            check_count(count := count + sum(group.num_rows for group in _groups(file)))
             image, label = (_column(file, names) for names in (_IMAGE_COLUMNS, _LABEL_COLUMNS))
             labels.append(_labels(file, label))
             lists.append(names := _class_names(file, label))
@@ -68,7 +68,7 @@ def read_parquet(paths: list[Path], image_size: int | None) -> ImageSet:
                     shapes.add(pixels.shape)
                     yield pixels[None]
 
-    data = ImageSet(stack_blocks(blocks, sum(map(len, labels)), image_size), np.concatenate(labels), names)
+    data = ImageSet(stack_blocks(blocks, count, image_size), np.concatenate(labels), names)
     shape = shapes.pop() if len(shapes) == 1 else None
     # The published files' names say nothing of their set, but CIFAR's columns do.
     if shape == (32, 32, 3) and (label == "fine_label" or names == CIFAR10_NAMES):

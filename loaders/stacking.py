@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Iterable, Iterator
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from fastcore_at.errors import InputError
 from fastcore_at.loaders.arrays import as_floats, as_levels, check_count, is_16_bit
@@ -108,19 +109,19 @@ def fit(pixels: np.ndarray, size: int, share: float = 1.0) -> np.ndarray:
         return square
     # In floats, so that a set's pixels, and with them its fingerprint, are rounded only once.
     if pixels.dtype == np.uint8:
-        return np.rint(_interpolate(square.astype(np.float32, order="C"), size, size)).astype(np.uint8)
+        return np.rint(_interpolate(square, size, size, np.float32)).astype(np.uint8)
     return resize(square, size, size)
 
 
 def resize(pixels: np.ndarray, height: int, width: int) -> np.ndarray:
     """A block at another size, in its own type. uint8 takes a vectorised path, which starts no threads."""
-    resized = _interpolate(pixels, height, width)
+    resized = _interpolate(pixels, height, width, pixels.dtype)
     return resized if pixels.dtype == np.uint8 else resized.clip(0, 1)
 
 
-def _interpolate(pixels: np.ndarray, height: int, width: int) -> np.ndarray:
+def _interpolate(pixels: np.ndarray, height: int, width: int, dtype: DTypeLike) -> np.ndarray:
     import torch
 
-    planes = torch.from_numpy(np.require(pixels, requirements=["C", "W"])).permute(0, 3, 1, 2)
+    planes = torch.from_numpy(pixels.astype(dtype, order="C")).permute(0, 3, 1, 2)
     resized = torch.nn.functional.interpolate(planes, (height, width), mode="bilinear", antialias=True)
     return resized.numpy().transpose(0, 2, 3, 1)

@@ -11,6 +11,8 @@ from fastcore_at.loaders.guards import MAX_TEXT_BYTES, damaged_unless, naming, r
 from fastcore_at.loaders.labels import folded
 from fastcore_at.loaders.lazyset import LazySet
 
+_SEPARATORS = ";,\t "
+
 
 def lines_of(content: bytes) -> list[str]:
     """Those that are neither blank nor comments."""
@@ -19,11 +21,11 @@ def lines_of(content: bytes) -> list[str]:
     ]
 
 
-def read_rows(table: Path) -> list[list[str]]:
+def read_rows(table: Path, separators: str = _SEPARATORS) -> list[list[str]]:
     """The rows of two or more cells, so not a title. A spreadsheet may have changed the separator."""
     with naming(table), damaged_unless("a table in UTF-8"):
         lines = read_file(table, MAX_TEXT_BYTES).decode("utf-8-sig").splitlines()
-        separator = max(";,\t ", key=lambda mark: sum(mark in line for line in lines))
+        separator = max(separators, key=lambda mark: sum(mark in line for line in lines))
         rows = (
             [cell.strip() for cell in row]
             for row in csv.reader(lines, delimiter=separator, skipinitialspace=True)
@@ -33,14 +35,14 @@ def read_rows(table: Path) -> list[list[str]]:
 
 def read_columns(table: Path, *names: str) -> list[list[str]]:
     """The named columns of the rows below the header."""
-    rows, wanted = read_rows(table), [folded(name) for name in names]
-    for number, row in enumerate(rows):
-        header = [folded(cell).replace(" ", "") for cell in row]
-        if set(wanted) <= set(header):
-            places = [header.index(name) for name in wanted]
-            return [
-                [row[place] if place < len(row) else "" for place in places] for row in rows[number + 1 :]
-            ]
+    wanted = [folded(name) for name in names]
+    for separator in _SEPARATORS:
+        rows = read_rows(table, separator)
+        for number, row in enumerate(rows, 1):
+            header = [folded(cell).replace(" ", "") for cell in row]
+            if set(wanted) <= set(header):
+                places = [header.index(name) for name in wanted]
+                return [[row[place] if place < len(row) else "" for place in places] for row in rows[number:]]
     raise InputError(f"{table} has no line that names the columns {' and '.join(names)}")
 
 

@@ -49,7 +49,7 @@ def _open_test(folder: Path, image_size: int | None) -> LazySet:
     if (table := next(filter(Path.is_file, tables), None)) is None:
         raise InputError(f"the test labels ship apart, as {_TEST_LABELS}. Put that file in {folder}.")
     rows = (
-        (file, number.zfill(5) if number else "")
+        (file, number.removesuffix(".0").zfill(5) if number else "")
         for file, number in read_columns(table, "Filename", "ClassId")
     )
     return open_listed(folder, table, rows, _CLASS_NAMES, image_size, "gtsrb")

@@ -233,14 +233,17 @@ def held():
     return counts, tracemalloc.get_traced_memory()[0], pages * os.sysconf("SC_PAGE_SIZE")
 
 
-def assert_no_leak(action, times):
+def assert_no_leak(action, times, rest=lambda: None):
+    """Threads `rest` first: Python can crash if one allocates just as tracemalloc starts or stops."""
     for turn in range(20):
         action(turn)
+    rest()
     tracemalloc.start()
     try:
         counts, traced, resident = held()
         for turn in range(times):
             action(turn)
+        rest()
         after = held()
     finally:
         tracemalloc.stop()
@@ -251,7 +254,7 @@ def assert_no_leak(action, times):
 def test_breaking_out_of_an_epoch_1000_times_leaks_nothing(loader, photos):
     threads = threading.active_count()
     with open_feed(loader, photos, Order(COUNT, 2), PLAIN, CPU, workers=1) as feed:
-        assert_no_leak(lambda epoch: (feed.begin(epoch), feed.ready(0)), 1000)
+        assert_no_leak(lambda epoch: (feed.begin(epoch), feed.ready(0)), 1000, feed.mutated)
     assert threading.active_count() == threads
 
 

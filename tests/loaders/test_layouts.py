@@ -146,6 +146,10 @@ def test_gtsrb_is_held_out_by_track_even_when_packed(data, training):
     table = root.parent / "GT-final_test.csv"
     table.write_text("Filename;Width;ClassId\n00001.ppm;42;2\n00000.ppm;41;16\n")
     test = open_source("gtsrb", "test")
+    table.write_text(
+        "Saved by: me\nOn: a day\nFilename,Note,ClassId\n00001.ppm,a b,2.0\n00000.ppm,c d,16.0\n"
+    )
+    assert_same(open_source("gtsrb", "test"), test)
     assert (test.labels.tolist(), test.shape, test.kind, test.num_classes) == (
         [16, 2],
         (3, 32, 32),
