@@ -26,8 +26,9 @@ EDGES = [0, 1, 2, 127, 128, 255, 256, 65535, 2**31 - 1, 2**31, 2**32 - 1, 2**40,
 def confined(task, timeout=300, **arguments):
     """The task's result, and the child's peak memory in MiB."""
     command = [sys.executable, "-X", "faulthandler", "-m", __name__, task, json.dumps(arguments, default=str)]
+    root, environment = Path(__file__).parents[2], os.environ | {"OMP_NUM_THREADS": "1"}
     child = subprocess.run(
-        command, capture_output=True, text=True, timeout=timeout, cwd=Path(__file__).parents[2]
+        command, capture_output=True, text=True, timeout=timeout, cwd=root, env=environment
     )
     assert child.returncode == 0, f"status {child.returncode}: {child.stderr[-3000:]}"
     return json.loads(child.stdout.splitlines()[-1])
