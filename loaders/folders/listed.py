@@ -7,16 +7,25 @@ from pathlib import Path
 from fastcore_at.errors import InputError
 from fastcore_at.loaders.folders.files import open_files
 from fastcore_at.loaders.folders.walk import images_in, sorting_key
-from fastcore_at.loaders.guards import damaged_unless, naming
+from fastcore_at.loaders.guards import MAX_TEXT_BYTES, damaged_unless, naming, read_file
 from fastcore_at.loaders.labels import folded
 from fastcore_at.loaders.lazyset import LazySet
 
+_SEPARATORS = ";,\t "
 
-def read_rows(table: Path) -> list[list[str]]:
+
+def lines_of(content: bytes) -> list[str]:
+    """Those that are neither blank nor comments."""
+    return [
+        text for line in content.decode("utf-8-sig").splitlines() if (text := line.strip())[:1] not in "#"
+    ]
+
+
+def read_rows(table: Path, separators: str = _SEPARATORS) -> list[list[str]]:
     """The rows of two or more cells, so not a title. A spreadsheet may have changed the separator."""
     with naming(table), damaged_unless("a table in UTF-8"):
-        lines = table.read_text(encoding="utf-8-sig").splitlines()
-        separator = max(";,\t ", key=lambda mark: sum(mark in line for line in lines))
+        lines = read_file(table, MAX_TEXT_BYTES).decode("utf-8-sig").splitlines()
+        separator = max(separators, key=lambda mark: sum(mark in line for line in lines))
         rows = (
             [cell.strip() for cell in row]
             for row in csv.reader(lines, delimiter=separator, skipinitialspace=True)
@@ -26,14 +35,14 @@ def read_rows(table: Path) -> list[list[str]]:
 
 def read_columns(table: Path, *names: str) -> list[list[str]]:
     """The named columns of the rows below the header."""
-    rows, wanted = read_rows(table), [folded(name) for name in names]
-    for number, row in enumerate(rows):
-        header = [folded(cell).replace(" ", "") for cell in row]
-        if set(wanted) <= set(header):
-            places = [header.index(name) for name in wanted]
-            return [
-                [row[place] if place < len(row) else "" for place in places] for row in rows[number + 1 :]
-            ]
+    wanted = [folded(name) for name in names]
+    for separator in _SEPARATORS:
+        rows = read_rows(table, separator)
+        for number, row in enumerate(rows, 1):
+            header = [folded(cell).replace(" ", "") for cell in row]
+            if set(wanted) <= set(header):
+                places = [header.index(name) for name in wanted]
+                return [[row[place] if place < len(row) else "" for place in places] for row in rows[number:]]
     raise InputError(f"{table} has no line that names the columns {' and '.join(names)}")
 
 
