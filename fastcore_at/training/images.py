@@ -8,7 +8,7 @@ from torch import Tensor
 
 from fastcore_at.evaluation.judge import Images
 from fastcore_at.loaders import Data
-from fastcore_at.loaders.guards import is_small
+from fastcore_at.loaders.guards import fits_in_memory, is_small
 from fastcore_at.training.splits import as_tensors
 
 _MOST_FLOAT_BYTES = 2**30
@@ -20,7 +20,7 @@ class _OnDemand:
     device = torch.device("cpu")
 
     def __init__(self, data: Data) -> None:
-        self._data = data.load() if is_small(data.nbytes) else data
+        self._data = data.load() if is_small(data.nbytes) and fits_in_memory(data.nbytes) else data
 
     def __len__(self) -> int:
         return len(self._data)

@@ -3,6 +3,7 @@
 import io
 import json
 import mmap
+import os
 from pathlib import Path
 from typing import Any
 
@@ -29,7 +30,7 @@ class BetonFile:
     def __init__(self, path: str | Path) -> None:
         self.path = Path(path)
         with naming(self.path):
-            self.content = _map(self.path)
+            self._stat, self.content = self.path.stat(), _map(self.path)
             field_count, sample_count, table_start = _read_header(self.content)
             start = layout.records_start(field_count)
             self.fields = _read_fields(self.content[layout.HEADER.itemsize : start])
@@ -75,10 +76,9 @@ class BetonFile:
         """A read-only view of the stored bytes of a value that is not a number."""
         return self.content[self._records[name]["pointer"][index] :][: self._lengths[name][index]]
 
-    def spans(self, name: str, indices: np.ndarray) -> np.ndarray:
-        """Where in `content` each of these payloads starts and ends."""
-        starts = self._records[name]["pointer"][indices]
-        return np.stack([starts, starts + self._lengths[name][indices]], axis=1)
+    def is_still_there(self) -> bool:
+        """Whether the path still leads to the file that was opened."""
+        return self.path.exists() and os.path.samestat(self._stat, self.path.stat())
 
     def slots(self, name: str) -> np.ndarray:
         """A field's part of every record. For images: mode, width, height and pointer."""

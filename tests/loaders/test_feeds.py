@@ -314,7 +314,9 @@ def test_no_batch_is_in_the_making_during_a_capture(graphs, monkeypatch):
 
 
 @pytest.mark.parametrize("loader", [FFCV])
-def test_a_stream_reads_the_file_that_was_opened_though_another_has_its_name(loader, folder, tmp_path):
+def test_a_stream_reads_the_file_that_was_opened_though_another_has_its_name(
+    loader, folder, tmp_path, lenient
+):
     data = pack(folder, tmp_path / "a.beton", image_size=SIZE)
     pack(stripes(2), tmp_path / "a.beton")
     assert_same(*(read(name, data, Order(COUNT, 8)) for name in (loader, "resident")))

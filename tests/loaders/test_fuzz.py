@@ -112,6 +112,7 @@ def test_ffcvs_own_files(ffcv_file, name):
 
 @pytest.mark.parametrize("loader", ["torch", FFCV, DALI])
 @pytest.mark.parametrize("trials", [60, pytest.param(LONG, marks=pytest.mark.exhaustive)])
-def test_a_changed_beton_file_streams_or_is_refused(tmp_path, loader, trials):
+def test_a_changed_beton_file_streams_or_is_refused(tmp_path, loader, trials, lenient):
+    """ffcv may fail on a part that we do not read, and then leaves the file to our reader."""
     path, _, _ = beton(tmp_path)
     assert campaign(path, path, {"loader": loader}, trials, 1500).keys() == {"read", "refused"}
