@@ -1,4 +1,4 @@
-"""Runs all that needs a GPU: tests, doctor, steps, kernels and a profile, in under eight minutes.
+"""Runs all that needs a GPU: tests, doctor, kernels, steps and a profile, in under eight minutes.
 
 Each stage is a process with a time limit. Time that a stage leaves passes on to the next.
 """
@@ -40,18 +40,22 @@ def _benchmark(name: str, seconds: float, arguments: str) -> Stage:
 
 
 _WORKERS = " -n auto --maxprocesses 10" if importlib.util.find_spec("xdist") else ""
+# A test module that needs a package which this machine lacks must not stop the others.
+_PYTEST = "-m pytest -v --tb=short --continue-on-collection-errors"
 _RACE = "steps --methods law --variants ours,tuned"
 _FIRST_STEP = "steps --methods law --variants ours --rounds 1 --cache {scratch}"
 
 DEFAULT_STAGES = (
-    Stage("tests", 190, f"-m pytest -v --tb=short -m '(gpu or triton) and not exhaustive'{_WORKERS}"),
+    Stage("tests", 190, f"{_PYTEST} -m '(gpu or triton) and not exhaustive'{_WORKERS}"),
     Stage("doctor", 40, "-m fastcore_at doctor"),
+    _benchmark("kernels", 70, "kernels --sizes cifar,large --contenders ours,eager"),
+    # It has no result until all its variants have started, so it gets whatever time the others leave.
     _benchmark("steps", 140, "steps --methods law"),
-    _benchmark("kernels", 70, "kernels --sizes cifar,large"),
     _benchmark("profile", 25, "steps --methods law --variants ours --profile"),
 )
 EXTRA_STAGES = (
-    _benchmark("kernel-sizes", 120, "kernels --sizes odd,medium"),
+    _benchmark("kernel-sizes", 120, "kernels --sizes odd,medium --contenders ours,eager"),
+    _benchmark("kernels-compiled", 420, "kernels --sizes cifar,large"),
     _benchmark("more-steps", 420, "steps --methods fgsm-rs,pgd,law-paper"),
     _benchmark("methods", 3600, "steps --methods all --variants ours,bf16,tuned --rounds 7"),
     _benchmark("multi-step", 900, "steps --methods pgd,trades,mart,awp,las-at --variants ours,tuned"),
@@ -138,6 +142,11 @@ def main(argv: list[str]) -> Entry:
         sys.exit("PyTorch sees no CUDA device. The kernels and steps benchmarks also run on the CPU.")
     stages = [STAGES[name] for name in names]
     report = Report("gpu", argv, torch.device("cuda", 0), options.json or options.out / "gpu.json")
-    run_stages(stages, options.out, report, options.limit)
+    # As on Ctrl-C. A stage has a session of its own, and would otherwise keep the GPU.
+    before = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        run_stages(stages, options.out, report, options.limit)
+    finally:
+        signal.signal(signal.SIGTERM, before)
     _print_results(stages, options.out)
     return report.finish()

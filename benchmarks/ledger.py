@@ -16,8 +16,6 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from rich.console import Console
-from rich.table import Table
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map_only
@@ -26,6 +24,7 @@ from torch.utils.flop_counter import flop_registry
 from benchmarks.arguments import add_names
 from benchmarks.extent import BATCHES_PER_EPOCH, EPOCHS, STEADY_BATCH, steady_options
 from benchmarks.stock.step import make_sgd
+from benchmarks.tables import Table
 from benchmarks.targets import sorted_attack_target
 from fastcore_at.attacks import Noise
 from fastcore_at.engine.network import ModelNetwork
@@ -250,10 +249,8 @@ def _summary(count: Count) -> dict[str, float]:
 
 
 def _print(title: str, rows: dict[str, dict[str, Any]]) -> None:
-    table = Table("", "Launches", "TFLOP", "GB", title=title)
-    for name, row in rows.items():
-        table.add_row(name, f"{row['launches']:,}", f"{row['tflop']:.2f}", f"{row['gb']:.2f}")
-    Console().print(table)
+    cells = [[name, f"{r['launches']:,}", f"{r['tflop']:.2f}", f"{r['gb']:.2f}"] for name, r in rows.items()]
+    print(Table(title, ["", "Launches", "TFLOP", "GB"], cells).plain(), end="\n\n")
 
 
 def main(argv: list[str]) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 import importlib
 import json
+import os
 import shlex
 
 import pytest
@@ -37,6 +38,17 @@ def test_stages_go_on_after_a_failure_and_a_timeout(tmp_path, monkeypatch, capsy
     assert (out / "passes.log").read_text() == "42\n"
     printed = capsys.readouterr().out
     assert "ZeroDivisionError" in printed and "cut short" in printed
+
+
+def test_a_stage_ends_with_the_command(tmp_path, monkeypatch):
+    script = "import os, time; print(os.getpid()); os.kill(os.getppid(), 15); time.sleep(60)"
+    monkeypatch.setattr(gpu, "STAGES", {"stopped": Stage("stopped", 60, f"-c '{script}'")})
+    monkeypatch.setattr(gpu, "Report", lambda *args: None)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    with pytest.raises(KeyboardInterrupt):
+        gpu.main(["--stages", "stopped", "--out", str(tmp_path)])
+    with pytest.raises(ProcessLookupError):
+        os.kill(int((tmp_path / "stopped.log").read_text()), 0)
 
 
 def test_no_gpu_is_an_error(tmp_path, monkeypatch):
