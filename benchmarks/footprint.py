@@ -12,7 +12,7 @@ from torch.profiler import ProfilerActivity, profile
 
 from benchmarks.report import Entry
 from benchmarks.timing import Action
-from fastcore_at.kernels.network.tuner import cache_folder as tuning_cache
+from fastcore_at.kernels.network.choices import cache_folder as tuning_cache
 from fastcore_at.training.usage import graph_bytes
 
 

@@ -20,11 +20,11 @@ from fastcore_at.kernels.autoaugment_policy import (
     Tables,
     tabulate,
 )
-from fastcore_at.kernels.gather import _below, gather_batch
+from fastcore_at.kernels.gather import gather_batch
 from fastcore_at.kernels.launch import launch
-from fastcore_at.kernels.layout import as_images, is_dense
+from fastcore_at.kernels.layout import as_images, walkable
 from fastcore_at.kernels.operator import Operator
-from fastcore_at.kernels.philox import checked_key, words, words_reference
+from fastcore_at.kernels.philox import below, checked_key, words, words_reference
 
 _BLOCK = 512
 _FILL = tl.constexpr(128)
@@ -42,8 +42,6 @@ def auto_augment(x: Tensor, key: Tensor | None = None, stream: int = 0, *, cutou
             "AutoAugment needs N x C x H x W float32 images with 1 or 3 channels, "
             f"but got {x.dtype} of shape {tuple(x.shape)}."
         )
-    if cutout < 0:
-        raise ValueError("cutout must not be negative.")
     key = checked_key(key, x.device)
     levels = _operator(as_images(x), key, stream)
     # The hole comes from a sample's fourth word, which the policy leaves unused.
@@ -195,8 +193,8 @@ def _stage_kernel(
     """One program a channel of a sample. None reads what this launch writes."""
     slot, channel = (tl.program_id(0) // CHANNELS).to(tl.int64), tl.program_id(0) % CHANNELS
     choice, first, second, _ = words(key, stream, slot)
-    outcome = _below(tl.where(stage == 0, first, second), OUTCOMES)
-    step = steps + ((_below(choice, PAIRS) * 2 + stage) * OUTCOMES + outcome) * 4
+    outcome = below(tl.where(stage == 0, first, second), OUTCOMES)
+    step = steps + ((below(choice, PAIRS) * 2 + stage) * OUTCOMES + outcome) * 4
     kind, magnitude = tl.load(step), tl.load(step + 1)
     pixels = height * width
     image = images + slot * pixels * CHANNELS
@@ -255,5 +253,5 @@ _operator = Operator(
     reference=_reference,
     triton=_on_triton,
     fake=_empty_levels,
-    accepts=lambda x, *_: is_dense(x),
+    accepts=lambda x, *_: walkable(x),
 )

@@ -8,9 +8,17 @@ logger = logging.getLogger("fastcore_at")
 abandoned: dict[str, str] = {}
 """Each path given up in this process, with the first reason."""
 
+_warned: set[str] = set()
+
 
 class FastPathError(RuntimeError):
     """A fast path gave a wrong result, or was abandoned under FASTCORE_AT_STRICT=1."""
+
+
+def warn_once(topic: str, message: str) -> None:
+    if topic not in _warned:
+        _warned.add(topic)
+        logger.warning(message)
 
 
 def abandon(path: str, cause: Exception) -> None:

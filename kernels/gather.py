@@ -9,12 +9,12 @@ import triton.language as tl
 from torch import Tensor
 
 from fastcore_at.kernels.launch import launch
+from fastcore_at.kernels.layout import sample_size, walkable
 from fastcore_at.kernels.operator import Operator
-from fastcore_at.kernels.philox import checked_key, words, words_reference
+from fastcore_at.kernels.philox import below, checked_key, repays_numba, words, words_reference
 
 _BLOCK = 1024
-# Smaller batches would never repay loading numba.
-_LEAST_COMPILED = 1 << 17
+_MOST_PIXELS = 2**24
 
 
 class Crop(NamedTuple):
@@ -64,10 +64,14 @@ def gather_crops(
         raise ValueError("Images must be a contiguous N x H x W x C tensor of uint8 or float32.")
     if (index.ndim, index.dtype, index.device) != (1, torch.int64, images.device):
         raise ValueError(f"The index must be an int64 vector on {images.device}.")
-    if pad < 0 or cutout < 0:
-        raise ValueError("pad and cutout must not be negative.")
+    if 0 in images.shape[1:] or (images.shape[0] == 0 and index.shape[0] > 0):
+        raise ValueError(f"There are no pixels to gather from shape {tuple(images.shape)}.")
+    if not (0 <= pad <= _MOST_PIXELS and 0 <= cutout <= _MOST_PIXELS):
+        raise ValueError(f"pad and cutout must not be negative, or above {_MOST_PIXELS:,}.")
     key = checked_key(key, images.device)
-    batch, places = _operator(images, index.contiguous(), key, stream, pad, flip, cutout, float(fill))
+    batch, places = _operator(
+        images.detach(), index.contiguous(), key, stream, pad, flip, cutout, float(fill)
+    )
     return batch, Crop(places, pad)
 
 
@@ -115,11 +119,6 @@ def _within(position: Tensor, size: int) -> Tensor:
     return (position >= 0) & (position < size)
 
 
-@triton.jit
-def _below(word: tl.tensor, limit: tl.constexpr) -> tl.tensor:
-    return ((word.to(tl.int64) * limit) >> 32).to(tl.int32)
-
-
 @triton.jit(do_not_specialize=["stream", "count"])
 def _gather_kernel(
     images: tl.tensor,
@@ -144,7 +143,7 @@ def _gather_kernel(
     at = tl.program_id(0) % BLOCKS * BLOCK + tl.arange(0, BLOCK)
     sample = tl.load(index + slot)
     down, right, mirror, hole = words(key, stream, slot)
-    top, left, mirrored = _below(down, 2 * PAD + 1), _below(right, 2 * PAD + 1), _below(mirror, 1 + FLIP)
+    top, left, mirrored = below(down, 2 * PAD + 1), below(right, 2 * PAD + 1), below(mirror, 1 + FLIP)
     if tl.program_id(0) % BLOCKS == 0:
         tl.store(places + slot * 3, top)
         tl.store(places + slot * 3 + 1, left)
@@ -160,7 +159,7 @@ def _gather_kernel(
         pixels = tl.math.div_rn(pixels, tl.full((BLOCK,), 255.0, tl.float32))
     pixels = tl.where(inside, pixels, fill)
     if CUTOUT > 0:
-        centre = _below(hole, HEIGHT * WIDTH)
+        centre = below(hole, HEIGHT * WIDTH)
         rows, columns = row - (centre // WIDTH - CUTOUT // 2), column - (centre % WIDTH - CUTOUT // 2)
         pixels = tl.where((rows >= 0) & (rows < CUTOUT) & (columns >= 0) & (columns < CUTOUT), 0.0, pixels)
     tl.store(out + slot * SIZE + at, pixels, at < SIZE)
@@ -187,7 +186,7 @@ def _on_triton(
 def _on_host(
     images: Tensor, index: Tensor, key: Tensor, stream: int, pad: int, flip: bool, cutout: int, fill: float
 ) -> tuple[Tensor, Tensor]:
-    from fastcore_at.kernels.gather_host import gather
+    from fastcore_at.kernels.host import gather
 
     out, places = _empty_batch(images, index)
     rows, out_rows = images.flatten(2).numpy(), out.permute(0, 2, 3, 1).flatten(2).numpy()
@@ -197,7 +196,7 @@ def _on_host(
 
 def _host_body(images: Tensor, index: Tensor, *_: object) -> Callable[..., tuple[Tensor, Tensor]] | None:
     is_rgb = images.dtype == torch.uint8 and images.shape[3] == 3
-    return _on_host if is_rgb and len(index) * images.shape[1:].numel() >= _LEAST_COMPILED else None
+    return _on_host if is_rgb and repays_numba(len(index) * sample_size(images)) else None
 
 
 _operator = Operator(
@@ -206,5 +205,7 @@ _operator = Operator(
     triton=_on_triton,
     fake=_empty_batch,
     host=_host_body,
-    accepts=lambda images, index, *_: images.is_contiguous() and index.is_contiguous(),
+    accepts=lambda images, index, *_: images.is_contiguous() and index.is_contiguous() and walkable(images),
+    # That would copy the whole data set, in float64.
+    widens=False,
 )

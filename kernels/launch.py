@@ -1,6 +1,8 @@
 """The one door through which every Triton kernel is launched."""
 
 import contextlib
+import json
+import tempfile
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -9,7 +11,13 @@ import torch
 import triton
 from triton.tools.tensor_descriptor import TensorDescriptor
 
+from fastcore_at.kernels.fallback import warn_once
+
 INTERPRETING: bool = triton.knobs.runtime.interpret
+LONGEST_LATER_AXIS = 65_535
+"""CUDA's limit on a grid's second and third axes."""
+# What Triton's cache raises for a read-only or full folder, a damaged entry, and a missing part of one.
+_CACHE_ERRORS = (OSError, json.JSONDecodeError, UnicodeDecodeError, KeyError)
 
 
 @dataclass(frozen=True)
@@ -56,4 +64,21 @@ def launch(kernel: Any, grid: tuple[int, ...], *args: Any, **options: Any) -> No
         return
     # Triton launches on the current device, wherever the tensors are.
     with torch.cuda.device(device.index if device.type == "cuda" else -1):
-        kernel[grid](*args, **options)
+        try:
+            kernel[grid](*args, **options)
+        except _CACHE_ERRORS as error:
+            # These come before anything has run. Once built, the kernel stays in memory.
+            with _spare_cache():
+                kernel[grid](*args, **options)
+            warn_once(
+                "Triton's cache",
+                f"Triton's cache in {triton.knobs.cache.dir} cannot be used, so each run compiles again: "
+                f"{error!r}. Delete it, or name another folder with TRITON_CACHE_DIR.",
+            )
+
+
+@contextlib.contextmanager
+def _spare_cache() -> Iterator[None]:
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder, triton.knobs.cache.scope():
+        triton.knobs.cache.dir = folder
+        yield

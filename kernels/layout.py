@@ -1,7 +1,14 @@
 """Argument handling that the image-sized kernels share."""
 
+from collections.abc import Iterable
+from typing import Any
+
 import torch
 from torch import Tensor
+
+MOST_ELEMENTS = 2**31 - 2**24
+"""What 32-bit offsets reach. The margin covers the lanes of a last block that hang over the end."""
+_CACHED_VALUES = 2**19
 
 
 def is_dense(images: Tensor) -> bool:
@@ -11,12 +18,18 @@ def is_dense(images: Tensor) -> bool:
 
 def laid_out_alike(first: Tensor, *others: Tensor | None) -> bool:
     """Whether a flat offset means the same element in all of them."""
-    return is_dense(first) and all(
-        other.shape == first.shape
-        and all(a == b or size == 1 for size, a, b in zip(first.shape, first.stride(), other.stride()))  # noqa: B905
-        for other in others
-        if other is not None
-    )
+    present = (other for other in others if other is not None)
+    return is_dense(first) and all(other.shape == first.shape and _in_step(first, other) for other in present)
+
+
+def _in_step(first: Tensor, other: Tensor) -> bool:
+    strides = zip(first.shape, first.stride(), other.stride(), strict=True)
+    return first.stride() == other.stride() or all(a == b or size == 1 for size, a, b in strides)
+
+
+def walkable(first: Tensor, *others: Tensor | None) -> bool:
+    """Whether a kernel can walk through each sample of all of them with one 32-bit offset."""
+    return sample_size(first) <= MOST_ELEMENTS and laid_out_alike(first, *others)
 
 
 def as_images(images: Tensor) -> Tensor:
@@ -38,12 +51,17 @@ def laid_out_as(images: Tensor, other: Tensor) -> Tensor:
             f"Expected shape {tuple(images.shape)} on {images.device}, "
             f"but got {tuple(other.shape)} on {other.device}."
         )
-    if not other.is_floating_point():
-        raise ValueError(f"Expected a floating-point tensor, but got {other.dtype}.")
+    if not other.is_floating_point() or other.layout != torch.strided:
+        raise ValueError(f"Expected a strided floating-point tensor, but got {other.dtype}, {other.layout}.")
     other = other.detach()
-    if laid_out_alike(images, other):
+    if is_dense(images) and _in_step(images, other):
         return other
     return torch.empty_like(images, dtype=other.dtype).copy_(other)
+
+
+def check_norm(norm: str) -> None:
+    if norm not in ("linf", "l2"):
+        raise ValueError(f"Unknown norm {norm!r}. Use linf or l2.")
 
 
 def sample_size(images: Tensor) -> int:
@@ -53,3 +71,15 @@ def sample_size(images: Tensor) -> int:
 def per_sample(values: Tensor, images: Tensor) -> Tensor:
     """One value for each sample, shaped to broadcast over its image."""
     return values.view(-1, *[1] * (images.ndim - 1))
+
+
+def in_pieces(*tensors: Any) -> Iterable[tuple[Any, ...]]:
+    """On the CPU, matching slices of rows that stay in the cache through many passes. None stays None."""
+    first = tensors[0]
+    if not first.is_cpu or first.numel() <= (most := _CACHED_VALUES * torch.get_num_threads()):
+        return [tensors]
+    rows = max(most // sample_size(first), 2)
+    starts = range(0, len(first), rows)
+    return (
+        tuple(t[start : start + rows] if isinstance(t, Tensor) else t for t in tensors) for start in starts
+    )

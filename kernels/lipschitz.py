@@ -6,10 +6,13 @@ import torch
 import triton
 import triton.language as tl
 from torch import Tensor
+from torch.nn import functional as F
 
 from fastcore_at.kernels.launch import launch
-from fastcore_at.kernels.layout import as_images, laid_out_alike, laid_out_as, sample_size
+from fastcore_at.kernels.layout import as_images, in_pieces, laid_out_as, sample_size, walkable
 from fastcore_at.kernels.operator import Operator
+from fastcore_at.kernels.perturb import at_least
+from fastcore_at.kernels.proof import noise_like
 
 Form = Literal["authors", "paper"]
 
@@ -59,8 +62,12 @@ def _as_rows(values: Tensor, images: Tensor) -> Tensor:
 def _gap(values: Tensor, reference: Tensor, dtype: torch.dtype, authors: bool) -> Tensor:
     values, reference = values.to(dtype), reference.to(dtype)
     if authors:
-        return (values.softmax(1) - reference.softmax(1)).square().mean(1)
-    return (values - reference).square().sum(1)
+        return _squared_gaps(values.softmax(1), reference.softmax(1)).mean(1)
+    return _squared_gaps(values, reference).sum(1)
+
+
+def _squared_gaps(values: Tensor, reference: Tensor) -> Tensor:
+    return F.mse_loss(values, reference, reduction="none")
 
 
 def _forward_reference(
@@ -75,7 +82,8 @@ def _forward_reference(
     """The ratio, and each sample's weight in it."""
     gaps = _gap(logits, reference_logits, images.dtype, authors)
     gaps = gaps + _gap(features, reference_features, images.dtype, authors)
-    moved = (images - reference_images).square().sum(tuple(range(1, images.ndim)))
+    axes = tuple(range(1, images.ndim))
+    moved = torch.cat([_squared_gaps(*pair).sum(axes) for pair in in_pieces(images, reference_images)])
     if authors:
         moved = (moved.sum() / images.numel() + _AUTHORS_OFFSET.value).expand_as(gaps)
     weights = 1 / (len(gaps) * moved.clamp_min(_PAPER_FLOOR.value))
@@ -91,16 +99,17 @@ def _backward_reference(
     upstream: Tensor,
     authors: bool,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    factor = 2 * upstream * weights[:, None]
+
     def slopes(values: Tensor, reference: Tensor) -> tuple[Tensor, Tensor]:
         p, q = values.to(weights.dtype), reference.to(weights.dtype)
-        factor = 2 * upstream * weights[:, None]
         if not authors:
-            slope = factor * (p - q)
+            slope = (p - q).mul_(factor)
             return slope.to(values.dtype), (-slope).to(reference.dtype)
         p, q = p.softmax(1), q.softmax(1)
-        slope = factor / p.shape[1] * (p - q)
-        through_p = p * (slope - (p * slope).sum(1, keepdim=True))
-        through_q = q * ((q * slope).sum(1, keepdim=True) - slope)
+        slope = (p - q).mul_(factor / p.shape[1])
+        through_p = p.mul_(slope - (p * slope).sum(1, keepdim=True))
+        through_q = q.mul_((q * slope).sum(1, keepdim=True) - slope)
         return through_p.to(values.dtype), through_q.to(reference.dtype)
 
     return *slopes(logits, reference_logits), *slopes(features, reference_features)
@@ -191,7 +200,7 @@ def _ratio_kernel(
             distance = tl.zeros((ROWS,), tl.float32) + shared
         else:
             parts = tl.load(moved + rows[:, None] * PARTS + tl.arange(0, PARTS), rows[:, None] < batch, 0.0)
-            distance = tl.maximum(tl.sum(parts, axis=1), _PAPER_FLOOR)
+            distance = at_least(tl.sum(parts, axis=1), _PAPER_FLOOR)
         weight = 1.0 / (batch * distance)
         tl.store(weights + rows, weight, rows < batch)
         total += weight * tl.load(gaps + rows, rows < batch, 0.0)
@@ -272,12 +281,18 @@ def _rows_fit(*args: Any) -> bool:
     return all(row.is_contiguous() and row.shape[1] <= _LONGEST_ROW for row in args[:4])
 
 
+def _exercised(*args: Any) -> list[Any]:
+    """Equal rows would pass any body, and the gap between nearly equal ones is mostly rounding."""
+    return [*(noise_like(row, seed) for seed, row in enumerate(args[:4])), *args[4:]]
+
+
 _forward = Operator(
     "lipschitz_ratio",
     reference=_forward_reference,
     triton=_forward_on_triton,
     fake=_empty_ratio,
-    accepts=lambda *args: _rows_fit(*args) and laid_out_alike(args[4], args[5]),
+    accepts=lambda *args: _rows_fit(*args) and walkable(args[4], args[5]),
+    exercised=_exercised,
 )
 _backward = Operator(
     "lipschitz_ratio_backward",
@@ -285,6 +300,7 @@ _backward = Operator(
     triton=_backward_on_triton,
     fake=_empty_slopes,
     accepts=_rows_fit,
+    exercised=_exercised,
 )
 
 

@@ -34,9 +34,9 @@ class Operator(Generic[P, R]):
 
     All three functions must give results of the same shapes, types and strides. The reference serves the CPU,
     float64, arguments that `accepts` turns down, and any shape on which the Triton body fails its proof.
-    `packs_bits` and `judged` are those of `prove`. `exercised` replaces arguments whose first values, such as
-    a rate of 0, would let a wrong body pass. `host` picks a compiled body for arguments on the CPU, or None;
-    it has the same proof to pass.
+    `exercised` replaces arguments whose first values, such as a rate of 0, would let a wrong body pass.
+    `host` picks a compiled body for arguments on the CPU, or None; it has the same proof to pass.
+    The other keywords are those of `prove`.
     """
 
     def __init__(
@@ -48,16 +48,16 @@ class Operator(Generic[P, R]):
         fake: Callable[..., R],
         mutates: Sequence[str] = (),
         accepts: Callable[..., bool] = lambda *args: True,
-        packs_bits: bool = False,
-        judged: Callable[[list[Tensor]], list[Tensor]] = list,
         exercised: Callable[..., Sequence[Any]] = lambda *args: args,
-        host: Callable[..., Callable[P, R] | None] = lambda *args: None,
+        host: Callable[..., Callable[..., R] | None] = lambda *args: None,
+        **judging: Any,
     ) -> None:
-        self.name, self.reference, self.triton, self._accepts = name, reference, triton, accepts
+        self.name, self._accepts = name, accepts
+        self.reference: Callable[..., R] = reference
+        self.triton: Callable[..., R] = triton
         parameters = list(inspect.signature(reference).parameters)
         self.mutated = [parameters.index(parameter) for parameter in mutates]
-        self._packs_bits, self._judged = packs_bits, judged
-        self._exercised, self._host = exercised, host
+        self._exercised, self._host, self._judging = exercised, host, judging
         # A generator's stream changes at each draw, and kernels are not specialised on it.
         self._keyed = [place for place, parameter in enumerate(parameters) if parameter != "stream"]
         self._trusted: dict[Hashable, bool] = {}
@@ -82,16 +82,25 @@ class Operator(Generic[P, R]):
     def prove(self, body: Callable[..., R], args: Sequence[Any]) -> None:
         """Raise FastPathError unless `body` can stand in for the reference on `args`."""
         with without_autocast():
-            prove(body, self.reference, args, self.mutated, packs_bits=self._packs_bits, judged=self._judged)
+            prove(body, self.reference, args, self.mutated, **self._judging)
 
     def _run(self, *args: Any) -> R:
-        device = next(tensors_in(args)).device
+        device = (args[0][0] if isinstance(args[0], list) else args[0]).device
         fast = self.triton if runs_triton(device) else self._host(*args) if device.type == "cpu" else None
-        body: Callable[..., R] = self.reference
-        with torch.no_grad():
-            if fast is not None and self._is_trusted(fast, device, args):
-                body = fast
-            return body(*args)
+        with torch.set_grad_enabled(False):
+            if fast is None:
+                return self.reference(*args)
+            try:
+                body = fast if self._is_trusted(fast, device, args) else self.reference
+            except torch.OutOfMemoryError:
+                pass  # Leaving this block frees what the proof held.
+            else:
+                return body(*args)
+            # A proof holds several wide copies. If the reference does not fit either, that is the real error.
+            result = self.reference(*args)
+            self._trusted[self._key(args)] = False
+            abandon(f"the kernel {self.name} on large tensors", MemoryError("its proof ran out of memory."))
+            return result
 
     def _key(self, args: Sequence[Any]) -> Hashable:
         """Calls with the same key share one proof."""
@@ -123,10 +132,10 @@ class Operator(Generic[P, R]):
         return True
 
 
-def describe(arg: Any) -> Hashable:
+def describe(arg: Any) -> Any:
     """What of an argument can change the compiled kernel or its indexing."""
     if isinstance(arg, Tensor):
-        return arg.shape, arg.stride(), arg.dtype, arg.device, arg.data_ptr() % 16
+        return arg.shape, arg.stride(), arg.dtype, arg.data_ptr() % 16, arg.device
     if isinstance(arg, list):
         return tuple(map(describe, arg))
     return None if isinstance(arg, float) else arg

@@ -8,7 +8,15 @@ import triton.language as tl
 from torch import Tensor
 
 from fastcore_at.kernels.launch import launch
-from fastcore_at.kernels.layout import as_images, laid_out_alike, laid_out_as, sample_size
+from fastcore_at.kernels.layout import (
+    as_images,
+    check_norm,
+    in_pieces,
+    laid_out_as,
+    per_sample,
+    sample_size,
+    walkable,
+)
 from fastcore_at.kernels.operator import Operator
 
 Norm = Literal["linf", "l2"]
@@ -40,12 +48,11 @@ def project(point: Tensor, x: Tensor, eps: Amount, norm: Norm = "linf", box: boo
 def _move(
     norm: str, point: Tensor, gradient: Tensor | None, x: Tensor, step: Amount, eps: Amount, box: bool
 ) -> Tensor:
-    if norm not in _OPERATORS:
-        raise ValueError(f"Unknown norm {norm!r}. Use linf or l2.")
+    check_norm(norm)
     if not isinstance(eps, Tensor) and not eps >= 0:
         raise ValueError(f"eps must not be negative, but is {eps}.")
     x = as_images(x)
-    point = laid_out_as(x, as_images(point)).to(x.dtype)
+    point = laid_out_as(x, point if point.dtype == x.dtype else as_images(point).to(x.dtype))
     gradient = None if gradient is None else laid_out_as(x, gradient)
     return _OPERATORS[norm](point, gradient, x, *_split(step, x), *_split(eps, x), box)
 
@@ -53,62 +60,57 @@ def _move(
 def _split(amount: Amount, x: Tensor) -> tuple[float, Tensor | None]:
     if not isinstance(amount, Tensor):
         return float(amount), None
-    if amount.numel() not in (1, len(x)) or amount.device != x.device:
-        raise ValueError(f"eps and step tensors need 1 or {len(x)} values, on {x.device}.")
-    return 0.0, amount.detach().to(x.dtype).reshape(-1).expand(len(x))
+    count = x.shape[0]
+    if amount.numel() not in (1, count) or amount.device != x.device:
+        raise ValueError(f"eps and step tensors need 1 or {count} values, on {x.device}.")
+    return 0.0, amount.detach().to(x.dtype).reshape(-1).expand(count)
 
 
-def _broadcast(number: float, per_sample: Tensor | None, x: Tensor) -> Amount:
-    return number if per_sample is None else per_sample.view(-1, *[1] * (x.ndim - 1))
-
-
-def _boxed(point: Tensor, x: Tensor, box: bool) -> Tensor:
-    out = torch.empty_like(x)
-    return torch.clamp(point, 0, 1, out=out) if box else out.copy_(point)
-
-
-def _linf_reference(
-    point: Tensor,
-    gradient: Tensor | None,
-    x: Tensor,
-    step: float,
-    steps: Tensor | None,
-    eps: float,
-    epsilons: Tensor | None,
-    box: bool,
-) -> Tensor:
+def _move_in_linf(
+    out: Tensor, point: Tensor, gradient: Tensor | None, x: Tensor, step: Amount, eps: Amount
+) -> None:
     if gradient is not None:
-        point = gradient.sign().to(x.dtype).mul_(_broadcast(step, steps, x)).add_(point)
-    radius = _broadcast(eps, epsilons, x)
-    return _boxed(point.clamp(x - radius, x + radius), x, box)
+        signs = torch.sign(gradient, out=out) if gradient.dtype == x.dtype else gradient.sign().to(x.dtype)
+        if isinstance(step, Tensor):
+            point = torch.addcmul(point, signs, step, out=out)
+        else:
+            point = torch.add(point, signs, alpha=step, out=out)
+    torch.clamp(point, x - eps, x + eps, out=out)
 
 
-def _l2_reference(
-    point: Tensor,
-    gradient: Tensor | None,
-    x: Tensor,
-    step: float,
-    steps: Tensor | None,
-    eps: float,
-    epsilons: Tensor | None,
-    box: bool,
-) -> Tensor:
+def _move_in_l2(
+    out: Tensor, point: Tensor, gradient: Tensor | None, x: Tensor, step: Amount, eps: Amount
+) -> None:
     axes = tuple(range(1, x.ndim))
-    delta = point - x
+
+    def length(values: Tensor) -> Tensor:
+        return torch.linalg.vector_norm(values, dim=axes, keepdim=True).clamp_min_(_TINY.value)
+
     if gradient is not None:
         # A confident model's gradient is so small that its squares would underflow.
-        gradient = gradient.to(x.dtype).nan_to_num(0, 0, 0)
-        unit = gradient / gradient.abs().amax(axes, keepdim=True).clamp_min(_TINY.value)
-        length = torch.linalg.vector_norm(unit, dim=axes, keepdim=True).clamp_min(_TINY.value)
-        delta = delta + unit * (_broadcast(step, steps, x) / length)
-    length = torch.linalg.vector_norm(delta, dim=axes, keepdim=True).clamp_min(_TINY.value)
-    return _boxed(x + delta * (_broadcast(eps, epsilons, x) / length).clamp_max(1), x, box)
+        unit = gradient.to(x.dtype).nan_to_num(0, 0, 0)
+        unit /= torch.abs(unit, out=out).amax(axes, keepdim=True).clamp_min_(_TINY.value)
+        unit *= step / length(unit)
+    delta = torch.sub(point, x, out=out)
+    if gradient is not None:
+        delta += unit
+    delta.mul_((eps / length(delta)).clamp_max_(1)).add_(x)
+
+
+# By default Triton's maximum and minimum drop a NaN, where PyTorch's keep it.
+@triton.jit
+def at_least(values: tl.tensor, low: tl.tensor) -> tl.tensor:
+    return tl.maximum(values, low, propagate_nan=tl.PropagateNan.ALL)
+
+
+@triton.jit
+def at_most(values: tl.tensor, high: tl.tensor) -> tl.tensor:
+    return tl.minimum(values, high, propagate_nan=tl.PropagateNan.ALL)
 
 
 @triton.jit
 def clip(values: tl.tensor, low: tl.tensor, high: tl.tensor) -> tl.tensor:
-    raised = tl.maximum(values, low, propagate_nan=tl.PropagateNan.ALL)
-    return tl.minimum(raised, high, propagate_nan=tl.PropagateNan.ALL)
+    return at_most(at_least(values, low), high)
 
 
 @triton.jit
@@ -198,14 +200,37 @@ def _l2_kernel(
                 tl.store(out + at + start, clip(moved, 0.0, 1.0) if BOX else moved, inside)
             else:
                 squares += delta * delta
-        shrink = tl.minimum(eps / tl.maximum(tl.sqrt(tl.sum(squares)), _TINY), 1.0)
+        shrink = at_most(eps / at_least(tl.sqrt(tl.sum(squares)), _TINY), 1.0)
 
 
-def _amounts(number: float, per_sample: Tensor | None) -> tuple[float, Tensor | None, int]:
-    return number, per_sample, 0 if per_sample is None else per_sample.stride(0)
+def _amounts(number: float, values: Tensor | None) -> tuple[float, Tensor | None, int]:
+    return number, values, 0 if values is None else values.stride(0)
 
 
 def _operator(norm: Norm) -> Operator[..., Tensor]:
+    move = _move_in_linf if norm == "linf" else _move_in_l2
+
+    def reference(
+        point: Tensor,
+        gradient: Tensor | None,
+        x: Tensor,
+        step: float,
+        steps: Tensor | None,
+        eps: float,
+        epsilons: Tensor | None,
+        box: bool,
+    ) -> Tensor:
+        out = torch.empty_like(x)
+        amounts = (
+            step if steps is None else per_sample(steps, x),
+            eps if epsilons is None else per_sample(epsilons, x),
+        )
+        for piece in in_pieces(out, point, gradient, x, *amounts):
+            move(*piece)
+            if box:
+                piece[0].clamp_(0, 1)
+        return out
+
     def on_triton(
         point: Tensor,
         gradient: Tensor | None,
@@ -231,10 +256,10 @@ def _operator(norm: Norm) -> Operator[..., Tensor]:
 
     return Operator(
         f"{norm}_step",
-        reference=_linf_reference if norm == "linf" else _l2_reference,
+        reference=reference,
         triton=on_triton,
         fake=lambda point, gradient, x, *_: torch.empty_like(x),
-        accepts=lambda point, gradient, x, *_: x.numel() > 0 and laid_out_alike(x, point, gradient),
+        accepts=lambda point, gradient, x, *_: x.numel() > 0 and walkable(x, point, gradient),
     )
 
 

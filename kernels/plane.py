@@ -11,9 +11,9 @@ import triton.language as tl
 from torch import Tensor
 
 from fastcore_at.kernels.launch import launch
-from fastcore_at.kernels.layout import as_images, laid_out_alike, laid_out_as, sample_size
+from fastcore_at.kernels.layout import as_images, check_norm, laid_out_as, sample_size, walkable
 from fastcore_at.kernels.operator import Operator
-from fastcore_at.kernels.perturb import Norm, finite_slope
+from fastcore_at.kernels.perturb import Norm, at_most, finite_slope
 
 _TINY = tl.constexpr(1e-30)
 # Each sweep divides the height that is left, times the rate of covering it, by at least 4.
@@ -23,10 +23,9 @@ _MOST_SWEEPS = tl.constexpr(48)
 def plane_step(point: Tensor, gradient: Tensor, height: Tensor, norm: Norm = "linf") -> Tensor:
     """For each sample, the shortest `move` with `height + <gradient, move> = 0` and `point + move` in [0, 1].
 
-    If there is none, the move that comes nearest. Values that are not finite count as 0.
+    If there is none, the move that comes nearest. Slopes and heights that are not finite count as 0.
     """
-    if norm not in ("linf", "l2"):
-        raise ValueError(f"Unknown norm {norm!r}. Use linf or l2.")
+    check_norm(norm)
     point = as_images(point)
     if (height.shape, height.device) != (point.shape[:1], point.device):
         raise ValueError(f"height needs {len(point)} values, on {point.device}.")
@@ -58,7 +57,7 @@ def _reference(point: Tensor, gradient: Tensor, height: Tensor, l2: bool) -> Ten
         # Only the CPU can look without waiting.
         if point.is_cpu and not (further > reach).any():
             break
-        reach = torch.maximum(reach, further)
+        reach = torch.fmax(reach, further)
     out = torch.empty_like(point)
     torch.mul(torch.minimum(pace * reach, room), direction, out=_rows(out))
     return out
@@ -114,7 +113,7 @@ def _plane_kernel(
             rates += tl.where(free, weight * pace, 0.0)
             spent += tl.where(free, 0.0, weight * room)
         rate = tl.sum(rates)
-        further = tl.minimum((goal - tl.sum(spent)) / tl.where(rate > _TINY, rate, 1.0), 1.0 / _TINY)
+        further = at_most((goal - tl.sum(spent)) / tl.where(rate > _TINY, rate, 1.0), 1.0 / _TINY)
         climbing = (rate > _TINY) & (further > reach)
         reach = tl.where(climbing, further, reach)
         sweeps = tl.where(climbing, sweeps + 1, _MOST_SWEEPS)
@@ -124,7 +123,7 @@ def _plane_kernel(
         _weight, pace, room, rising = _elements(
             point + at + start, gradient + at + start, inside, side, unit, L2
         )
-        move = tl.minimum(pace * reach, room)
+        move = at_most(pace * reach, room)
         tl.store(out + at + start, tl.where(rising, move, -move), inside)
 
 
@@ -140,7 +139,7 @@ def _exercised(
     point: Tensor, gradient: Tensor, height: Tensor, l2: bool
 ) -> tuple[Tensor, Tensor, Tensor, bool]:
     """Planes that take several sweeps. One at the very edge of reach would magnify any rounding."""
-    shares = torch.linspace(-0.1, 0.1, len(point), device=point.device)
+    shares = torch.linspace(-0.1, 0.1, len(point), dtype=point.dtype, device=point.device)
     return point, gradient, _rows(gradient).float().nan_to_num(0, 0, 0).abs().sum(1) * shares, l2
 
 
@@ -149,6 +148,6 @@ _operator = Operator(
     reference=_reference,
     triton=_on_triton,
     fake=lambda point, *_: torch.empty_like(point),
-    accepts=lambda point, gradient, *_: point.numel() > 0 and laid_out_alike(point, gradient),
+    accepts=lambda point, gradient, *_: point.numel() > 0 and walkable(point, gradient),
     exercised=_exercised,
 )

@@ -8,10 +8,9 @@ import torch
 from torch import Tensor
 
 from fastcore_at.kernels.fallback import FastPathError
-from fastcore_at.kernels.launch import INTERPRETING, tensors_in
+from fastcore_at.kernels.launch import tensors_in
 
-# The interpreter runs programs in order, so repeats cannot show a race there.
-REPEATS = 1 if INTERPRETING else 16
+_REPEATS = 16
 
 
 @contextlib.contextmanager
@@ -22,22 +21,41 @@ def without_autocast() -> Iterator[None]:
 
 @contextlib.contextmanager
 def full_precision() -> Iterator[None]:
-    """Turn TF32 and autocast off, so that fp32 means fp32."""
+    """Turn TF32, bf16 products and autocast off, so that fp32 means fp32.
+
+    PyTorch has a newer and an older set of switches. Setting an older one overwrites newer ones, and reading
+    it raises while they disagree.
+    """
+    backends: Any = torch.backends
+    cudnn, mkldnn = backends.cudnn, backends.mkldnn
+    newer = (backends.cuda.matmul, cudnn.conv, cudnn.rnn, mkldnn.matmul, mkldnn.conv, mkldnn.rnn)
+
+    def set_newer() -> None:
+        for switch in newer:
+            switch.fp32_precision = "ieee"
+
     with contextlib.ExitStack() as stack:
-        # PyTorch has two sets of TF32 switches. Once the newer is set, reading the older one raises.
+        for switch in newer:
+            stack.callback(_restore_precision, switch, switch.fp32_precision)
+        set_newer()
+        stack.callback(torch.set_float32_matmul_precision, torch.get_float32_matmul_precision())
         try:
-            matmul, _ = torch.get_float32_matmul_precision(), torch.backends.cudnn.allow_tf32
+            cudnn_allowed = cudnn.allow_tf32
         except RuntimeError:
-            for switch in (torch.backends.cuda.matmul, torch.backends.cudnn.conv):  # type: ignore[attr-defined]
-                stack.callback(setattr, switch, "fp32_precision", switch.fp32_precision)
-                switch.fp32_precision = "ieee"
-        else:
-            stack.enter_context(cudnn_switch("allow_tf32", False))
-            if matmul != "highest":
-                stack.callback(torch.set_float32_matmul_precision, matmul)
-                torch.set_float32_matmul_precision("highest")
+            cudnn_allowed = True
+        stack.callback(setattr, cudnn, "allow_tf32", cudnn_allowed)
+        torch.set_float32_matmul_precision("highest")
+        cudnn.allow_tf32 = False
+        set_newer()
         with without_autocast():
             yield
+
+
+def _restore_precision(switch: Any, precision: str) -> None:
+    """A switch at "none" follows its parent, and reads as the parent's value."""
+    switch.fp32_precision = "none"
+    if switch.fp32_precision != precision:
+        switch.fp32_precision = precision
 
 
 @contextlib.contextmanager
@@ -58,25 +76,28 @@ def prove(
     mutated: Sequence[int] = (),
     *,
     packs_bits: bool = False,
+    widens: bool = True,
     judged: Callable[[list[Tensor]], list[Tensor]] = list,
 ) -> None:
     """Raise FastPathError unless `fast` repeats itself and errs at most twice as much as `stock`.
 
-    Errors are taken against `stock` at the next higher precision. `args` are left unchanged.
+    Errors are taken against `stock`, at the next higher precision if `widens`. `args` are left unchanged.
     With `packs_bits`, uint8 results are signs of rounded values, so a few of their bits may differ.
     `judged` may regroup the results (returned, then mutated), to give one that lies near zero a scale.
     """
     ours = _results(fast, args, mutated)
+    # Only a GPU runs programs side by side, where repeats can show a race.
+    repeats = _REPEATS if next(tensors_in(args)).is_cuda else 1
     changes = [
         (_bytes(first) != _bytes(again)).any()
-        for _ in range(REPEATS)
+        for _ in range(repeats)
         for first, again in zip(ours, _results(fast, args, mutated), strict=True)
     ]
     if changes and torch.stack(changes).any():
         raise FastPathError("it gave different results for the same input")
     theirs = _results(stock, args, mutated)
     with full_precision(), cudnn_switch("benchmark", False):
-        exact = _results(stock, _widened(args), mutated)
+        exact = _results(stock, _widened(args), mutated) if widens else theirs
     # One sum's worth of fp32 roundings. FP8 tensor cores keep fewer bits of their sums.
     summing = 2.0**-5 if _float_bytes(args) == 1 else 64 * torch.finfo(torch.float32).eps
     for position, results in enumerate(zip(*map(judged, (ours, theirs, exact)), strict=True)):
@@ -91,7 +112,20 @@ def prove(
 
 
 def with_copies(args: Sequence[Any], mutated: Sequence[int]) -> list[Any]:
-    return [arg.clone() if i in mutated and arg is not None else arg for i, arg in enumerate(args)]
+    return [_twin(arg).copy_(arg) if i in mutated and arg is not None else arg for i, arg in enumerate(args)]
+
+
+def noise_like(tensor: Tensor, seed: int, scale: float = 1.0) -> Tensor:
+    """Normal noise to stand in for `tensor` in a proof. PyTorch's own generator does not advance."""
+    generator = torch.Generator(tensor.device).manual_seed(seed)
+    noise = torch.randn(tensor.shape, generator=generator, dtype=torch.float32, device=tensor.device)
+    return _twin(tensor).copy_(noise.mul_(scale))
+
+
+def _twin(tensor: Tensor) -> Tensor:
+    """Room for `tensor`'s values, aligned as it is: Triton builds another kernel for a misaligned address."""
+    offset, strides = tensor.data_ptr() % 16 // tensor.itemsize, torch.empty_like(tensor).stride()
+    return tensor.new_empty(offset + tensor.numel()).as_strided(tensor.shape, strides, offset)
 
 
 def _results(function: Callable[..., Any], args: Sequence[Any], mutated: Sequence[int]) -> list[Tensor]:
@@ -118,7 +152,8 @@ def _widened(args: Sequence[Any]) -> list[Any]:
 
 
 def _bytes(tensor: Tensor) -> Tensor:
-    return tensor.contiguous().view(-1).view(torch.uint8)
+    # A single value counts as contiguous at any stride.
+    return tensor.contiguous().as_strided((tensor.numel(),), (1,)).view(torch.uint8)
 
 
 def _compare_bits(position: int, summing: float, ours: Tensor, theirs: Tensor, exact: Tensor) -> None:

@@ -8,7 +8,9 @@ import triton.language as tl
 from torch import Tensor
 
 from fastcore_at.kernels.launch import launch
+from fastcore_at.kernels.layout import in_pieces
 from fastcore_at.kernels.operator import Operator
+from fastcore_at.kernels.proof import noise_like
 
 _BLOCK = 1024
 
@@ -30,9 +32,8 @@ def sgd_average(
     learning rate, momentum and weight decay. `gradient_scale` multiplies the gradient; unless it is positive
     the step is skipped. A `blend` of 0 is a closed gate. Without `gradient`, only the average moves.
     """
-    if not (gradient is None) == (velocity is None) == (rates is None) or (average is None) != (
-        blend is None
-    ):
+    stepping_together = (gradient is None) == (velocity is None) == (rates is None)
+    if not stepping_together or (average is None) != (blend is None):
         raise ValueError("Give gradient, velocity and rates together, and average and blend together.")
     if weights.dtype not in (torch.float32, torch.float64):
         raise ValueError(f"Weights must be float32 or float64, not {weights.dtype}.")
@@ -47,6 +48,10 @@ def sgd_average(
         if (tensor.dtype, tensor.device) != (weights.dtype, weights.device):
             raise ValueError(f"Every tensor must be {weights.dtype} on {weights.device}.")
     _operator(weights, gradient, velocity, rates, gradient_scale, average, blend, nesterov)
+    if not torch.compiler.is_compiling():
+        # torch.library does not, and a backward pass that had saved the old values would use the new.
+        changed = (average,) if gradient is None else (weights, velocity, average)
+        torch.autograd.graph.increment_version([tensor for tensor in changed if tensor is not None])
 
 
 def _reference(
@@ -59,17 +64,29 @@ def _reference(
     blend: Tensor | None,
     nesterov: bool,
 ) -> None:
-    if gradient is not None and velocity is not None and rates is not None:
-        rate, momentum, decay = rates
+    if rates is not None:
+        rate, momentum, decay = rates.unbind()
         if gradient_scale is not None:
             steps = gradient_scale > 0
-            gradient = torch.where(steps, gradient * gradient_scale, 0)
             rate, momentum, decay = rate * steps, torch.where(steps, momentum, 1), decay * steps
-        slope = torch.addcmul(gradient, weights, decay)
-        torch.addcmul(slope, velocity, momentum, out=velocity)
-        weights.addcmul_(slope.addcmul_(velocity, momentum) if nesterov else velocity, -rate)
-    if average is not None and blend is not None:
-        average.lerp_(weights, blend)
+    for values, slope, speed, mean in in_pieces(weights, gradient, velocity, average):
+        if slope is not None:
+            if gradient_scale is not None:
+                slope = _either(steps, slope * gradient_scale, torch.zeros_like(rate))
+            slope = torch.addcmul(slope, values, decay)
+            torch.addcmul(slope, speed, momentum, out=speed)
+            values.addcmul_(slope.addcmul_(speed, momentum) if nesterov else speed, rate, value=-1)
+        if blend is not None:
+            # A closed gate must keep out weights that are not finite, and 0 times those is NaN.
+            is_open = blend > 0
+            mean.lerp_(_either(is_open, values, mean), _either(is_open, blend, torch.zeros_like(blend)))
+
+
+def _either(condition: Tensor, chosen: Tensor, otherwise: Tensor) -> Tensor:
+    """`torch.where` on one condition. Only the CPU can look without waiting, and so spare the pass."""
+    if condition.is_cpu:
+        return chosen if condition else otherwise
+    return torch.where(condition, chosen, otherwise)
 
 
 @triton.jit
@@ -119,12 +136,15 @@ def _on_triton(
     launch(_sgd_kernel, (triton.cdiv(size, _BLOCK),), *tensors, size, NESTEROV=nesterov, BLOCK=_BLOCK)
 
 
-def _exercised(weights: Tensor, *others: Any) -> list[Any]:
-    ramp = torch.arange(weights.numel(), device=weights.device).view_as(weights)
-    rates = torch.linspace(0.3, 0.7, 3, device=weights.device)
-    stand_ins = ramp.sin(), ramp.cos(), rates, rates[:1] + 1, (ramp / 3).sin(), rates[:1] / 2
-    given = (None if real is None else stand_in for real, stand_in in zip(others, stand_ins, strict=False))
-    return [(ramp / 7).cos(), *given, others[-1]]
+def _exercised(*args: Any) -> list[Any]:
+    """Positive values and small rates. Nothing cancels, so even a single weight has a fair scale."""
+    *tensors, nesterov = args
+    given: list[Any] = [t if t is None else noise_like(t, seed).sigmoid_() for seed, t in enumerate(tensors)]
+    weights, _, _, rates, *_ = given
+    weights.add_(4)
+    if rates is not None:
+        rates.div_(4)
+    return [*given, nesterov]
 
 
 _operator = Operator(

@@ -11,10 +11,12 @@ from fastcore_at.kernels.launch import launch
 from fastcore_at.kernels.layout import as_images, is_dense
 from fastcore_at.kernels.operator import Operator
 from fastcore_at.kernels.perturb import clip
-from fastcore_at.kernels.philox import checked_key, words, words_reference
+from fastcore_at.kernels.philox import checked_key, repays_numba, words, words_reference
 
 _TURN = tl.constexpr(2 * math.pi)
 _GROUPS = 256
+# These and a half are exact in fp32, so a draw is never 0 or 1.
+_BITS = 23
 
 
 def bernoulli_init(
@@ -46,16 +48,33 @@ def random_start(kind: str, x: Tensor, scale: float, key: Tensor | None, stream:
 
 
 def _reference(x: Tensor, key: Tensor, stream: int, kind: str, scale: float, box: bool) -> Tensor:
-    drawn = words_reference(key, stream, (x.numel() + 3) // 4)
-    # 23 bits and a half: exact in fp32, and never 0 or 1.
-    unit = ((drawn >> 9).to(x.dtype) + 0.5) * 2**-23
+    drawn = words_reference(key, stream, triton.cdiv(x.numel(), 4)).bitwise_right_shift_(32 - _BITS)
+    return _add_noise(x, drawn.to(x.dtype), kind, scale, box)
+
+
+def _on_host(x: Tensor, key: Tensor, stream: int, kind: str, scale: float, box: bool) -> Tensor:
+    from fastcore_at.kernels.host import draw
+
+    drawn = x.new_empty(triton.cdiv(x.numel(), 4), 4)
+    draw(*key.tolist(), stream, 32 - _BITS, drawn.numpy())
+    return _add_noise(x, drawn, kind, scale, box)
+
+
+def _add_noise(x: Tensor, drawn: Tensor, kind: str, scale: float, box: bool) -> Tensor:
+    """`drawn` holds whole numbers of `_BITS` bits, and is used up. Each stands for the middle of its step."""
+    middle = 2 ** (_BITS - 1) - 0.5
     if kind == "normal":
-        radius, angle = (-2 * unit[:, ::2].log()).sqrt(), (unit[:, 1::2] - 0.5) * _TURN.value
-        noise = torch.stack((radius * angle.cos(), radius * angle.sin()), dim=2)
+        first, second = drawn.view(-1, 2).T
+        radius = first.add(0.5).mul_(2**-_BITS).log_().mul_(-2).sqrt_()
+        angle = second.sub(middle).mul_(_TURN.value * 2**-_BITS)
+        torch.mul(radius, angle.cos(), out=first)
+        torch.mul(radius, angle.sin_(), out=second)
+    elif kind == "uniform":
+        drawn.sub_(middle).mul_(2 ** (1 - _BITS))
     else:
-        noise = 2 * unit - 1 if kind == "uniform" else (unit - 0.5).sign()
+        drawn.sub_(middle).sign_()
     out = torch.empty_like(x)
-    torch.add(x, noise.as_strided(out.shape, out.stride()), alpha=scale, out=out)
+    torch.add(x, drawn.as_strided(out.shape, out.stride()), alpha=scale, out=out)
     return out.clamp_(0, 1) if box else out
 
 
@@ -124,4 +143,5 @@ _operator = Operator(
     triton=_on_triton,
     fake=lambda x, *_: torch.empty_like(x),
     accepts=lambda x, *_: is_dense(x),
+    host=lambda x, *_: _on_host if repays_numba(x.numel()) else None,
 )

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fastcore_at.kernels.layout import MOST_ELEMENTS
 from fastcore_at.kernels.network import gemm, library
 from fastcore_at.kernels.network.activation import activated, empty_results
 from fastcore_at.kernels.network.finish import add_slots, empty_sums, finish_gradient
@@ -22,7 +23,6 @@ from fastcore_at.kernels.network.statistics import (
     running_together,
 )
 from fastcore_at.kernels.network.tiles import (
-    MOST_ELEMENTS,
     OCTET,
     addressable,
     group_count,
@@ -32,6 +32,7 @@ from fastcore_at.kernels.network.tiles import (
 )
 from fastcore_at.kernels.network.tiling import Product, Tiling
 from fastcore_at.kernels.network.tuner import LIBRARY, Candidates, Tuned
+from fastcore_at.kernels.proof import noise_like
 
 Pair = tuple[Tensor, Tensor]
 
@@ -53,11 +54,7 @@ def _candidates(
 def _telling(operand: Tensor) -> Tensor:
     """`operand`, or noise if any product of it would pass a proof."""
     peak = float(widened(operand).abs().max()) if operand.numel() else 1.0
-    if 0 < peak < math.inf:
-        return operand
-    generator = torch.Generator(operand.device).manual_seed(0)
-    noise = torch.randn(operand.shape, generator=generator, device=operand.device)
-    return torch.empty_like(operand).copy_(noise / 8)
+    return operand if 0 < peak < math.inf else noise_like(operand, 0, 1 / 8)
 
 
 def _exercised(source: Tensor, weight: Tensor, *rest: Any) -> tuple[Any, ...]:

@@ -12,10 +12,10 @@ import triton.language as tl
 from torch import Tensor
 
 from fastcore_at.kernels.launch import launch
+from fastcore_at.kernels.layout import MOST_ELEMENTS
 from fastcore_at.kernels.network.activation import apply_gate, gated
 from fastcore_at.kernels.network.normalize_backward import standardized
 from fastcore_at.kernels.network.tiles import (
-    MOST_ELEMENTS,
     by_group,
     group_count,
     launch_over,

@@ -7,6 +7,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from fastcore_at.kernels.launch import launch
+from fastcore_at.kernels.layout import MOST_ELEMENTS
 from fastcore_at.kernels.network.tiles import OCTET, load_tile, narrowed, tileable, wide_type
 from fastcore_at.kernels.operator import Operator
 
@@ -67,9 +68,8 @@ def _triton(x: Tensor, weight: Tensor, bias: Tensor | None, dtype: torch.dtype) 
 
 
 def _accepts(x: Tensor, weight: Tensor, bias: Tensor | None, dtype: torch.dtype) -> bool:
-    return (
-        tileable(x, weight, bias) and len(weight) <= _MOST_CLASSES and x.shape[1] * x.shape[2] <= _MOST_PIXELS
-    )
+    small = len(weight) <= _MOST_CLASSES and x.shape[1] * x.shape[2] <= _MOST_PIXELS
+    return small and len(x) * len(weight) <= MOST_ELEMENTS and tileable(x, weight, bias)
 
 
 classify: Operator[..., tuple[Tensor, Tensor]] = Operator(

@@ -6,9 +6,10 @@ import triton.language as tl
 from torch import Tensor
 from torch.nn import functional as F
 
-from fastcore_at.kernels.launch import launch
+from fastcore_at.kernels.launch import LONGEST_LATER_AXIS, launch
+from fastcore_at.kernels.layout import MOST_ELEMENTS
 from fastcore_at.kernels.network.library import channels_last
-from fastcore_at.kernels.network.tiles import MOST_ELEMENTS, OCTET, narrowed, store_tile
+from fastcore_at.kernels.network.tiles import OCTET, narrowed, store_tile
 from fastcore_at.kernels.operator import Operator
 
 
@@ -64,7 +65,11 @@ def _triton(batches: list[Tensor], channels: int, dtype: torch.dtype) -> Tensor:
 
 def _accepts(batches: list[Tensor], channels: int, dtype: torch.dtype) -> bool:
     pixels = sum(batch.numel() // batch.shape[1] for batch in batches)
-    return channels % OCTET == 0 and pixels * channels <= MOST_ELEMENTS
+    return (
+        channels % OCTET == 0
+        and channels // OCTET <= LONGEST_LATER_AXIS
+        and pixels * channels <= MOST_ELEMENTS
+    )
 
 
 pack_images: Operator[..., Tensor] = Operator(

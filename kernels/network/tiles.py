@@ -8,12 +8,11 @@ import triton.language as tl
 from torch import Tensor
 
 from fastcore_at.kernels.launch import launch
+from fastcore_at.kernels.layout import MOST_ELEMENTS
 
 # Kernels get channels / 8 and multiply it back. That proves alignment without a build for each count.
 OCTET = 8
 TILE_PIXELS = 64
-# Offsets are 32-bit. The margin covers the lanes of a last tile that hang over the end.
-MOST_ELEMENTS = 2**31 - 2**24
 
 
 def addressable(*args: Any) -> bool:

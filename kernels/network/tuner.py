@@ -2,20 +2,17 @@
 
 import contextlib
 import functools
-import hashlib
 import math
 import os
-import tempfile
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
 import triton
-from torch import Tensor
 
 from fastcore_at.kernels.fallback import FastPathError, abandon, logger
-from fastcore_at.kernels.operator import Operator, describe
+from fastcore_at.kernels.network.choices import entry_name, recall, remember
+from fastcore_at.kernels.operator import Operator
 from fastcore_at.kernels.proof import with_copies
 
 R = TypeVar("R")
@@ -51,42 +48,6 @@ def _preference() -> str:
     return kind
 
 
-def cache_folder() -> Path:
-    if chosen := os.environ.get("FASTCORE_AT_CACHE"):
-        return Path(chosen) / "tuning"
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "fastcore-at" / "tuning"
-
-
-@functools.cache
-def _software() -> str:
-    sources = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
-    cudnn = torch.backends.cudnn.version() if torch.cuda.is_available() else None
-    return f"{torch.__version__} {triton.__version__} {cudnn} {hashlib.sha256(sources).hexdigest()}"
-
-
-def _entry(name: str, device: torch.device, args: Sequence[Any]) -> Path:
-    """One small file a choice, so that processes that tune at once never undo each other's work."""
-    hardware = torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
-    shapes = [(tuple(arg.shape), arg.dtype) if isinstance(arg, Tensor) else describe(arg) for arg in args]
-    return cache_folder() / hashlib.sha256(f"{_software()} {hardware} {name} {shapes}".encode()).hexdigest()
-
-
-def _read(entry: Path) -> str:
-    try:
-        return entry.read_text(errors="replace")
-    except OSError:
-        return ""
-
-
-def _write(entry: Path, choice: str) -> None:
-    # Without a writable cache, the next process tunes again.
-    with contextlib.suppress(OSError):
-        entry.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.NamedTemporaryFile("w", dir=entry.parent, suffix=".tmp", delete=False) as draft:
-            draft.write(choice)
-        Path(draft.name).replace(entry)
-
-
 def gpu_milliseconds(call: Callable[[], Any], device: torch.device) -> float:
     """The GPU's time for one call, without Python's, as inside a graph."""
     best = math.inf
@@ -114,7 +75,7 @@ def choose(
 ) -> str:
     """The name of the fastest candidate that passes the operator's proof. `args` are left unchanged."""
     device = args[0].device
-    entry = _entry(operator.name, device, args)
+    entry = entry_name(operator.name, args)
     failures: dict[str, Exception] = {}
     times: dict[str, float] = {}
 
@@ -144,8 +105,12 @@ def choose(
     def time(name: str) -> None:
         times[name] = timer(functools.partial(candidates[name], *with_copies(args, operator.mutated)), device)
 
-    if (remembered := _read(entry)) in candidates and survives(prove, remembered):
-        return remembered
+    def remembered() -> str | None:
+        name = recall(entry, candidates)
+        return name if name and name not in failures and survives(prove, name) else None
+
+    if choice := remembered():
+        return choice
     # A proof costs far more than a timing, so the losers get none.
     ranking = sorted((name for name in candidates if survives(time, name)), key=times.__getitem__)
     if (winner := next((name for name in ranking if survives(prove, name)), None)) is None:
@@ -153,7 +118,12 @@ def choose(
     # While one tiling is left the fast path stands, in strict mode too.
     if failures and times.keys() - failures.keys() == {LIBRARY}:
         abandon(f"Triton for {operator.name} on {tuple(args[0].shape)}", next(iter(failures.values())))
-    _write(entry, winner)
+    # Candidates round differently, so processes that tuned at once all take the first one's choice.
+    if choice := remembered():
+        return choice
+    # A rival that could not be built may have met a passing trouble, such as a full disk.
+    if all(isinstance(failure, FastPathError) for failure in failures.values()):
+        remember(entry, winner)
     return winner
 
 

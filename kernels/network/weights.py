@@ -14,6 +14,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from fastcore_at.kernels.launch import launch
+from fastcore_at.kernels.layout import MOST_ELEMENTS
 from fastcore_at.kernels.network.statistics import store_table, table_of
 from fastcore_at.kernels.network.tiles import addressable, narrowed, widened
 from fastcore_at.kernels.operator import Operator
@@ -204,9 +205,13 @@ def _prepare_triton(
     return results
 
 
-def _prepare_accepts(weights: list[Tensor], factors: list[Tensor], *_: object) -> bool:
+def _prepare_accepts(weights: list[Tensor], factors: list[Tensor], depths: list[int], *_: object) -> bool:
     evenly_spaced = all(w.shape[1] == 1 or w.stride(1) == w.shape[2] * _tap_stride(w) for w in weights)
-    return evenly_spaced and addressable(*factors)
+    spans = [
+        sum((size - 1) * stride for size, stride in zip(w.shape, w.stride(), strict=True)) for w in weights
+    ]
+    padded = [w.shape[:-1].numel() * depth for w, depth in zip(weights, depths, strict=True)]
+    return evenly_spaced and max(*spans, *padded) <= MOST_ELEMENTS and addressable(*factors)
 
 
 prepare_weights: Operator[..., list[Tensor]] = Operator(

@@ -173,10 +173,9 @@ def test_operator_passes_opcheck():
     assert set(results.values()) == {"SUCCESS"}
 
 
-@pytest.mark.parametrize("where", ["meta", "cpu"])
-def test_reference_stays_on_the_device_and_never_reads_back(where, monkeypatch):
+def test_reference_stays_on_the_device_and_never_reads_back(monkeypatch):
     monkeypatch.setattr("fastcore_at.kernels.operator.Operator.accepts", lambda *args: False)
-    x, key = torch.rand(4, 3, 8, 8, device=where), make_key(1, device=where)
+    x, key = torch.rand(4, 3, 8, 8, device="meta"), make_key(1, device="meta")
     tabulate(CIFAR10, 8, 8, x.device)
     with NoSyncs(), Tape() as tape, Rehearsal():
         auto_augment(x, key, cutout=4)

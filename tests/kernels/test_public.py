@@ -176,6 +176,11 @@ def test_each_type_is_kept_or_refused(name, dtype):
         (lambda x: kernels.lipschitz_ratio(*[x[:, 0, 0, 0]] * 4, x, x), "a row"),
         (lambda x: kernels.lipschitz_ratio(*[x.to("meta")] * 4, x, x), "device"),
         (lambda x: kernels.sgd_average(x.flatten()[::2], average=x, blend=x), "contiguous vector"),
+        (lambda x: kernels.project(x.to_sparse(), x, 0.1), "strided"),
+        (lambda x: kernels.project(x.half(), x, 0.1), "float32"),
+        (lambda x: kernels.gather_batch(x[:0], torch.arange(2)), "no pixels"),
+        (lambda x: kernels.gather_batch(x, torch.arange(2), pad=2**30), "above"),
+        (lambda x: kernels.auto_augment(x, cutout=-1), "negative"),
     ],
 )
 def test_refusals(call, message):
@@ -186,3 +191,16 @@ def test_refusals(call, message):
 def test_the_ratio_takes_reference_images_of_another_type():
     x, other, _ = arguments()
     assert kernels.lipschitz_ratio(x, other, x, other, x, other.double()).dtype == torch.float32
+
+
+def test_gathered_images_are_constants():
+    assert not kernels.gather_batch(torch.rand(2, 3, 3, 1, requires_grad=True), torch.arange(2)).requires_grad
+
+
+@pytest.mark.parametrize("kernel", ["reference", pytest.param("triton", marks=pytest.mark.triton)])
+def test_autograd_notices_a_step_between_forward_and_backward(kernel, device):
+    weights = torch.rand(5, device=device if kernel == "triton" else "cpu", requires_grad=True)
+    loss = weights.square().sum()
+    kernels.sgd_average(weights, torch.ones_like(weights), torch.zeros_like(weights), weights.new_ones(3))
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()

@@ -4,11 +4,12 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from fastcore_at import kernels
 from fastcore_at.kernels import launch
 from fastcore_at.kernels.operator import NAMESPACE
 from fastcore_at.kernels.rehearsal import Rehearsal
 from tests.kernels.cases import CASES
-from tests.support.builds import ARCHITECTURES, check_build
+from tests.support.builds import ARCHITECTURES, SMALL_ARCHITECTURES, check_build, check_fit
 from tests.support.tape import NoSyncs, tensors_in
 
 each_case = pytest.mark.parametrize("case", CASES)
@@ -41,6 +42,37 @@ def test_kernel_agrees_with_its_reference(case, shape, device, monkeypatch):
 def test_kernel_builds_without_spills(case, architecture):
     for recorded in rehearse(case, (128, 3, 32, 32)):
         check_build(recorded, architecture)
+
+
+@each_case
+def test_kernel_builds_where_a_launch_turns_every_size_into_a_constant(case):
+    for recorded in rehearse(case, (1, 1, 1, 1)):
+        check_fit(recorded, 90)
+
+
+@pytest.mark.exhaustive
+@each_case
+@pytest.mark.parametrize("architecture", SMALL_ARCHITECTURES)
+def test_kernel_fits_a_desktop_gpu(case, architecture):
+    for recorded in rehearse(case, (256, 3, 224, 224)):
+        check_fit(recorded, architecture)
+
+
+@pytest.mark.parametrize("case", ["l2", "plane-l2", "lipschitz-paper", "gather"])
+def test_a_sample_past_32_bit_offsets_goes_to_the_reference(case):
+    with launch.recording() as launches, Rehearsal():
+        CASES[case]((1, 2, 2**15, 2**15), "meta")
+    assert all(recorded.kernel.__name__ == "_slopes_kernel" for recorded in launches)
+
+
+@pytest.mark.triton
+def test_gather_reaches_the_end_of_a_set_past_2_to_the_32_bytes(device):
+    # Only the last image is ever touched, so the CPU never maps the rest.
+    images = torch.empty(2**22 + 2, 32, 32, 1, dtype=torch.uint8, device=device)
+    images[-1] = 51
+    with launch.recording() as launches:
+        batch = kernels.gather_batch(images, torch.tensor([len(images) - 1], device=device))
+    assert launches and batch.eq(0.2).all()
 
 
 @pytest.mark.parametrize("case", ["sign", "l2", "bernoulli", "lipschitz-authors", "gather", "sgd-average"])

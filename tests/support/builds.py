@@ -10,9 +10,12 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource, make_backend
 from triton.runtime.jit import create_function_from_signature
 
+from fastcore_at.kernels.launch import LONGEST_LATER_AXIS
+
 # The most shared memory that one block may ask for.
-SHARED_BYTES = {80: 163 * 1024, 90: 227 * 1024, 100: 227 * 1024}
-ARCHITECTURES = tuple(SHARED_BYTES)
+SHARED_BYTES = {80: 163 * 1024, 86: 99 * 1024, 89: 99 * 1024, 90: 227 * 1024, 100: 227 * 1024, 120: 99 * 1024}
+ARCHITECTURES = (80, 90, 100)
+SMALL_ARCHITECTURES = (86, 89, 120)
 
 
 @dataclass(frozen=True)
@@ -54,8 +57,16 @@ def build(launch, architecture):
 
 
 def check_build(launch, architecture):
-    built = build(launch, architecture)
+    built = check_fit(launch, architecture)
     assert built.stack == 0, f"{built.name} spills {built.stack} bytes on sm_{architecture}"
+    return built
+
+
+def check_fit(launch, architecture):
+    """It builds, and the GPU would accept its launch."""
+    built = build(launch, architecture)
+    assert launch.grid[0] < 2**31, f"{built.name} has too large a grid"
+    assert all(side <= LONGEST_LATER_AXIS for side in launch.grid[1:]), f"{built.name} has too large a grid"
     assert built.shared <= SHARED_BYTES[architecture], f"{built.name} needs {built.shared} shared bytes"
     return built
 

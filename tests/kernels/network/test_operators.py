@@ -57,14 +57,17 @@ class Maker:
         return (*operands, HALF)
 
 
-def check(operator, *args, tolerance=2e-3):
+def check(operator, *args, tolerance=2e-3, launching=True):
     assert operator.accepts(*args)
-    results = []
+    results, before = [], [tensor.clone() for tensor in tensors_in(args)]
     with recording() as launches:
         for body in (operator.triton, operator.reference):
             own = with_copies(args, operator.mutated)
             results.append(list(tensors_in([body(*own), *(own[i] for i in operator.mutated)])))
-    assert launches
+    assert launches or not launching
+    assert all(
+        torch.equal(now.float(), then.float()) for now, then in zip(tensors_in(args), before, strict=True)
+    )
     for ours, theirs in zip(*results, strict=True):
         assert ours.is_contiguous() and theirs.is_contiguous()
         if ours.is_floating_point() and ours.numel():

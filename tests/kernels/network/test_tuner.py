@@ -1,10 +1,13 @@
+import os
+from pathlib import Path
+
 import pytest
 import torch
 import triton
 
 from fastcore_at.kernels import fallback
 from fastcore_at.kernels.fallback import FastPathError
-from fastcore_at.kernels.network import tuner
+from fastcore_at.kernels.network import choices, tuner
 from fastcore_at.kernels.network.convolution import convolve, convolve_backward
 from fastcore_at.kernels.network.normalize import normalize
 from fastcore_at.kernels.network.statistics import measure
@@ -14,6 +17,7 @@ from fastcore_at.kernels.network.statistics import measure
 def cache(tmp_path, monkeypatch):
     monkeypatch.setenv("FASTCORE_AT_CACHE", str(tmp_path))
     monkeypatch.setattr(fallback, "abandoned", {})
+    monkeypatch.setattr(fallback, "_warned", set())
     monkeypatch.setattr(tuner, "rejected", {})
     return tmp_path / "tuning"
 
@@ -45,6 +49,8 @@ class Race:
             self._last = name
             if name == "huge":
                 raise triton.OutOfResources(300_000, 100_000, "shared memory")
+            if name == "unbuilt":
+                raise OSError(28, "No space left on device")
             return measure.reference(*args) * (1.01 if name == self.wrong else 1)
 
         return body
@@ -105,22 +111,80 @@ def test_a_choice_is_remembered_for_its_shape_and_software(monkeypatch):
     race = Race(first=1, second=2)
     assert (race.winner(), race.timed) == ("second", [])
     assert race.winner(arguments(16)) == "first"
-    monkeypatch.setattr(tuner, "_software", lambda: "another Triton")
+    monkeypatch.setattr(choices, "_software", lambda: "another Triton")
     assert race.winner() == "first"
 
 
-@pytest.mark.parametrize("damage", [b"", b"sec", b"\xff\x00\xfe"])
-def test_a_damaged_entry_is_tuned_again(cache, damage):
+def test_a_choice_is_kept_apart_for_each_device_type_layout_and_alignment():
+    x = torch.zeros(17)
+    forms = (x[:16], x[1:], x[:16].half(), x[:16].view(4, 4), x[:16].view(4, 4).T, x[:16].to("meta"))
+    names = {choices.entry_name("convolve", [form]) for form in forms}
+    assert len(names) == len(forms) and choices.entry_name("convolve", [torch.ones(16)]) in names
+
+
+@pytest.mark.parametrize("damage", [b"", b"sec", b"\xff\x00\xfe", b'{"second": 1}', b"second\0", 2**40])
+def test_damaged_entries_are_tuned_again_and_mentioned_once(cache, damage, caplog):
+    shapes = arguments(8), arguments(16)
+    for args in shapes:
+        Race(first=2, second=1).winner(args)
+    for entry in cache.iterdir():
+        # The number is the length of a sparse file, far larger than memory.
+        os.truncate(entry, damage) if isinstance(damage, int) else entry.write_bytes(damage)
+    assert [Race(first=1, second=2).winner(args) for args in shapes] == ["first"] * 2
+    assert [entry.read_text() for entry in cache.iterdir()] == ["first"] * 2
+    assert len(caplog.records) == 1 and "damaged" in caplog.text
+
+
+@pytest.mark.parametrize("make", [os.mkfifo, os.mkdir, lambda path: path.symlink_to(path)])
+def test_an_entry_that_is_no_file_is_passed_over(cache, make):
     Race(first=2, second=1).winner()
     (entry,) = cache.iterdir()
-    entry.write_bytes(damage)
+    entry.unlink()
+    make(entry)
     assert Race(first=1, second=2).winner() == "first"
-    assert entry.read_text() == "first"
+    assert list(cache.iterdir()) == [entry]
 
 
-def test_an_unwritable_cache_is_no_error(cache):
-    cache.write_text("a file, where the folder should be")
-    assert Race(first=2, second=1).winner() == "second"
+@pytest.mark.parametrize("trouble", ["no folder", "full", "no home"])
+def test_an_unwritable_cache_is_mentioned_once(cache, trouble, monkeypatch, caplog):
+    def fill_up(path, text):
+        path.touch()
+        raise OSError(28, "No space left on device")
+
+    if trouble == "no folder":
+        cache.write_text("a file, where the folder should be")
+    elif trouble == "full":
+        monkeypatch.setattr(Path, "write_text", fill_up)
+    else:
+        monkeypatch.setenv("FASTCORE_AT_CACHE", "~no-such-user/cache")
+    assert [Race(first=2, second=1).winner() for _ in range(2)] == ["second"] * 2
+    assert len(caplog.records) == 1 and "cannot keep" in caplog.text
+    assert not list(cache.parent.rglob("*.tmp"))
+
+
+def test_a_process_that_finishes_second_takes_the_first_ones_choice(cache):
+    race = Race(first=1, second=2)
+
+    def timer(call, device):
+        Race(first=2, second=1).winner()
+        return race._timer(call, device)
+
+    assert tuner.choose(measure, race.candidates, arguments(), timer) == "second"
+    assert [entry.read_text() for entry in cache.iterdir()] == ["second"]
+
+
+def test_a_win_over_a_rival_that_could_not_be_built_is_not_remembered(cache):
+    assert Race(unbuilt=1, other=2).winner() == "other"
+    assert not cache.exists()
+
+
+def test_nothing_is_tuned_or_proved_inside_a_capture(monkeypatch, lenient, caplog):
+    monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: True)
+    monkeypatch.setattr(convolve, "_check", lambda *args: pytest.fail("it read results back"))
+    x, weight = torch.ones(1, 2, 3, 8), torch.ones(8, 1, 1, 8)
+    args = x, weight, None, [1, 1, 0, 0, 1, 1, 1], None, None, "", False, torch.float32
+    assert not convolve._is_trusted(convolve.triton, torch.device("cuda"), args)
+    assert "inside a capture" in caplog.text and convolve._key(args) not in convolve._trusted
 
 
 def test_a_misspelt_preference_is_refused(monkeypatch):
