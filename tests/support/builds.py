@@ -9,6 +9,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource, make_backend
 from triton.runtime.jit import create_function_from_signature
+from triton.tools.tensor_descriptor import TensorDescriptor
 
 from fastcore_at.kernels.launch import LONGEST_LATER_AXIS
 
@@ -67,6 +68,10 @@ def check_fit(launch, architecture):
     built = build(launch, architecture)
     assert launch.grid[0] < 2**31, f"{built.name} has too large a grid"
     assert all(side <= LONGEST_LATER_AXIS for side in launch.grid[1:]), f"{built.name} has too large a grid"
+    for described in (arg for arg in launch.args if isinstance(arg, TensorDescriptor)):
+        # cuTensorMapEncodeTiled's limits. The descriptor itself checks its address and strides.
+        box = described.block_shape
+        assert max(box) <= 256 and box[-1] * described.base.itemsize % 16 == 0, f"{built.name} has box {box}"
     assert built.shared <= SHARED_BYTES[architecture], f"{built.name} needs {built.shared} shared bytes"
     return built
 
