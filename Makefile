@@ -24,7 +24,8 @@ test-extras: $(VENV)/installed-extras
 	CUDA_VISIBLE_DEVICES= $(PYTEST) --fail-on-skip -m "(extras or reference) and not gpu and not exhaustive"
 
 test-exhaustive: $(VENV)/installed
-	$(PYTEST) -m exhaustive
+	TRITON_INTERPRET=1 CUDA_VISIBLE_DEVICES= $(PYTEST) -m "exhaustive and triton and not gpu"
+	$(PYTEST) -m "exhaustive and not triton"
 
 # `make test`, kernel builds included, in an environment of its own.
 test-oldest:

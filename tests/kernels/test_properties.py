@@ -80,12 +80,14 @@ class Trial(random.Random):
     ],
     ids=lambda param: "{}-{}".format(*param),
 )
-def trial(request, device):
+def trial(request, device, monkeypatch):
     body, seed = request.param
     torch.manual_seed(seed)
     made = Trial(seed)
     if body == "triton":
         made.device, made.on_triton = device, True
+    else:
+        monkeypatch.setattr("fastcore_at.kernels.operator.runs_triton", lambda device: False)
     return made
 
 
