@@ -9,7 +9,7 @@ from torch import Tensor
 from fastcore_at.attacks.draws import on_sphere
 from fastcore_at.attacks.losses import CROSS_ENTROPY, Loss
 from fastcore_at.attacks.oracle import Oracle
-from fastcore_at.attacks.search import Attack, Slots, choose
+from fastcore_at.attacks.search import Attack, Slots, choose, choose_points
 from fastcore_at.kernels import project
 from fastcore_at.kernels.layout import per_sample
 
@@ -64,12 +64,12 @@ class APGD(Attack[APGDSlots]):
         moved, better = slots.step > 0, slope.loss > slots.best_loss
         slots.rises += moved & (slope.loss > slots.last_loss)
         choose(moved, slope.loss, slots.last_loss)
-        choose(better, slots.point, slots.best)
+        choose_points(better, slots.point, slots.best)
         choose(better, slope.gradient, slots.best_gradient)
         choose(better, slope.loss, slots.best_loss)
 
         halving = self._checkpoint(slots)
-        choose(halving, slots.best, slots.point)
+        choose_points(halving, slots.best, slots.point)
         gradient = torch.where(per_sample(halving, slots.x), slots.best_gradient, slope.gradient)
 
         ahead = self.threat.step(slots.point, gradient, slots.x, slots.step_size)

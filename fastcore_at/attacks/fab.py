@@ -7,7 +7,7 @@ from torch import Tensor
 from fastcore_at.attacks.draws import on_sphere
 from fastcore_at.attacks.losses import TARGETED_MARGIN
 from fastcore_at.attacks.oracle import Oracle, lengths
-from fastcore_at.attacks.search import Attack, Slots, choose
+from fastcore_at.attacks.search import Attack, Slots, choose_points
 from fastcore_at.kernels import plane_step
 from fastcore_at.kernels.layout import per_sample
 
@@ -49,4 +49,4 @@ class FAB(Attack[Slots]):
 
         inside = lengths(point - x, norm) <= self.threat.eps
         crossed = self._observe(slots, oracle.logits(point), inside) <= 0
-        choose(crossed, x.lerp(point, _PULL_BACK), point)
+        choose_points(crossed, x.lerp(point, _PULL_BACK), point)

@@ -22,6 +22,14 @@ def choose(condition: Tensor, new: Tensor, old: Tensor) -> None:
     torch.where(per_sample(condition, old), new, old, out=old)
 
 
+def choose_points(condition: Tensor, new: Tensor, old: Tensor) -> None:
+    """The same for finite values. On the CPU `where` is not vectorised, and weights of 0 and 1 are exact."""
+    if old.is_cpu:
+        old.lerp_(new, per_sample(condition.to(old.dtype), old))
+    else:
+        choose(condition, new, old)
+
+
 @dataclass
 class Slots:
     """Every field has one row for each slot."""
@@ -104,6 +112,6 @@ class Attack(ABC, Generic[S]):
         closer = (margin < slots.lowest) & (slots.step < self.iterations)
         if inside is not None:
             closer &= inside
-        choose(closer, slots.point, slots.witness)
+        choose_points(closer, slots.point, slots.witness)
         choose(closer, margin, slots.lowest)
         return margin

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from fastcore_at.attacks.draws import signs, uniform
 from fastcore_at.attacks.oracle import Oracle, lengths
-from fastcore_at.attacks.search import Attack, Slots, choose
+from fastcore_at.attacks.search import Attack, Slots, choose, choose_points
 from fastcore_at.kernels.layout import per_sample
 from fastcore_at.kernels.perturb import Norm
 
@@ -47,7 +47,7 @@ class Square(Attack[SquareSlots]):
     def _iterate(self, slots: SquareSlots, oracle: Oracle) -> None:
         margin = self._observe(slots, oracle.logits(slots.point))
         better = margin < slots.best_margin
-        choose(better, slots.point, slots.best)
+        choose_points(better, slots.point, slots.best)
         choose(better, margin, slots.best_margin)
 
         x, best = _planes(slots.x), _planes(slots.best)

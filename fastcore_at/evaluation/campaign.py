@@ -42,19 +42,20 @@ class Campaign:
     def _search(self, searcher: Searcher, judged_at_once: int, report: Report) -> None:
         record, attack = self.record, self._plan.attack
         pool, fast = Pool(searcher, attack), isinstance(searcher.oracle, Surrogate)
-        total = int(self._alive.sum()) * self._plan.runs * attack.iterations
+        alive = np.flatnonzero(self._alive)
+        total = len(alive) * self._plan.runs * attack.iterations
+        runs_left = int(record.open_runs(alive).sum())
+        # Run by run over all samples, so that few runs start that a success will make needless.
+        queue = np.flatnonzero(np.tile(self._alive, self._plan.runs))
         while True:
-            # Run by run over all samples, so that few runs start that a success will make needless.
-            waiting = record.open_jobs(self._alive & ~(record.doubted & fast)).reshape(-1)
             busy = pool.busy
-            pool.jobs[busy[~waiting[pool.jobs[busy]]]] = IDLE
+            pool.jobs[busy[~self._is_due(pool.jobs[busy], fast)]] = IDLE
             busy = pool.busy
-            waiting[pool.jobs[busy]] = False
-            left = int(record.open_jobs(self._alive).sum()) * attack.iterations - int(pool.ages[busy].sum())
-            report(total - left, total, int((self._alive & ~record.broken).sum()))
+            left = runs_left * attack.iterations - int(pool.ages[busy].sum())
+            report(total - left, total, int(np.count_nonzero(self._alive & ~record.broken)))
             self._ledger.checkpoint()
 
-            jobs = np.flatnonzero(waiting)[: searcher.capacity - len(busy)]
+            jobs, queue = self._take(queue, searcher.capacity - len(busy), fast)
             if not len(jobs) and not len(busy):
                 return
             pool.refill(jobs, self._begin(jobs) if len(jobs) else None)
@@ -65,7 +66,23 @@ class Campaign:
                     raise
                 abandon("the faster view of the model for the search", error)
                 return
+            seen = np.unique(pool.jobs[pool.busy] % len(self._alive))
+            runs_left -= int(record.open_runs(seen).sum())
             self._look(pool, lowest, unsound, searcher, judged_at_once)
+            runs_left += int(record.open_runs(seen).sum())
+
+    def _is_due(self, jobs: np.ndarray, fast: bool) -> np.ndarray:
+        """A job that is not due never becomes so again in the same search."""
+        runs, samples = np.divmod(jobs, len(self._alive))
+        return self.record.is_open(runs, samples) & ~(self.record.doubted[samples] & fast)
+
+    def _take(self, queue: np.ndarray, count: int, fast: bool) -> tuple[np.ndarray, np.ndarray]:
+        """The first `count` jobs that are due, and the queue behind them."""
+        jobs = queue[:0]
+        while len(jobs) < count and len(queue):
+            front, queue = np.split(queue, [count - len(jobs)])
+            jobs = np.concatenate((jobs, front[self._is_due(front, fast)]))
+        return jobs, queue
 
     def _begin(self, jobs: np.ndarray) -> Slots:
         plan, device = self._plan, self._judge.device

@@ -171,7 +171,7 @@ class Evaluator:
         record = ledger.record(" ".join([REFERENCE, *reference.describe().values()]), 1, len(alive))
         total, size = int(alive.sum()), min(_REFERENCE_BATCH, self.exact_slots)
         while threat.eps > 0:
-            waiting = np.flatnonzero(record.open_jobs(alive))
+            waiting = np.flatnonzero(alive & ~record.done[0])
             report(total - len(waiting), total, int((alive & ~record.broken).sum()))
             if not len(waiting):
                 break

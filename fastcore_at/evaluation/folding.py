@@ -69,6 +69,8 @@ def fold(model: nn.Module, layout: torch.memory_format, narrow: bool = False) ->
 
     To be `narrow` it must also end in a Linear, since 16-bit logits are too coarse to climb.
     """
+    if not any(isinstance(module, nn.BatchNorm2d) for module in model.modules()):
+        return None
     try:
         with torch.enable_grad():
             traced = trace(model)

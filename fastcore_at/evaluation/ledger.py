@@ -51,12 +51,16 @@ class Record:
         self.doubted |= other.doubted
         self.blind |= other.blind
 
-    def open_jobs(self, samples: np.ndarray) -> np.ndarray:
-        """By run and sample, what is left to do for the `samples` that are True.
+    def is_open(self, runs: np.ndarray, samples: np.ndarray) -> np.ndarray:
+        """Whether each of these runs is still to be done. The two arrays broadcast.
 
         Runs before the winner go on, so that the example kept does not depend on the order of the work.
         """
-        return samples & ~self.done & (np.arange(len(self.done))[:, None] < self.winner)
+        return ~self.done[runs, samples] & (runs < self.winner[samples])
+
+    def open_runs(self, samples: np.ndarray) -> np.ndarray:
+        """How many runs each of the numbered `samples` has left."""
+        return self.is_open(np.arange(len(self.done))[:, None], samples).sum(0)
 
 
 class Ledger:

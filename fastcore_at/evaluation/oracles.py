@@ -133,7 +133,7 @@ def default_slots(judge: Judge, sample_bytes: int) -> int:
     """`sample_bytes` is the memory that a slot's passes need."""
     values = judge.shape.numel()
     if judge.device.type != "cuda":
-        return min(max(_CPU_SLOTS * _CIFAR_VALUES // values, 16), 512)
+        return min(max(_CPU_SLOTS * _CIFAR_VALUES // values, 16), 4096)
     # Networks for larger images stride sooner, so their work grows more slowly than the pixels.
     filling = _GPU_SLOTS * min(_CIFAR_VALUES / values, 1) ** 0.5
     free = torch.cuda.mem_get_info(judge.device)[0]

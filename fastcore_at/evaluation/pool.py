@@ -37,6 +37,15 @@ def rhythm(iterations: int, on_gpu: bool) -> tuple[int, int]:
     return repeats, period // repeats
 
 
+@functools.cache
+def widen_heap() -> None:
+    """glibc returns a pass's activations to the system, and faults them in again at the next.
+
+    It keeps up to twice the largest block that has been freed, of those under 32 MiB. See mallopt(3).
+    """
+    np.empty(31 * 2**20, np.uint8)
+
+
 class Searcher:
     """An oracle with its graphs. Each replay folds the weights anew, so it sees changes to them."""
 
@@ -45,6 +54,7 @@ class Searcher:
         self._model, self._tuned = judge.model, isinstance(oracle, Narrow)
         self._graphs = capture.graphs_for(self.device) if captured else None
         self._captures = True
+        widen_heap()
         # On a GPU each new size costs time with or without a graph, so slots idle there rather than shrink.
         self._fixed_sizes = self._graphs is not None or self.device.type == "cuda"
         self._slots: dict[tuple[Attack[Any], int], Slots] = {}
