@@ -1,6 +1,7 @@
 """Writes a checkpoint's model as a torch.export program, which needs none of our code."""
 
 import io
+import math
 from pathlib import Path
 
 import torch
@@ -10,10 +11,12 @@ from fastcore_at.errors import InputError
 from fastcore_at.files import replacing
 from fastcore_at.models.checkpoint import find_checkpoint, is_ours
 from fastcore_at.models.loading import open_checkpoint
+from fastcore_at.models.modules import is_out_of_memory
 
 # The trace would specialise on a batch of one.
 _TRACED_BATCH = 2
 _CHECKED_BATCHES = (1, 3)
+_MOST_VALUES = 2**24
 
 
 def export(
@@ -28,6 +31,8 @@ def export(
     loaded = open_checkpoint(path, model)
     assert loaded.card is not None
     shape = tuple(loaded.card.shape)
+    if not 0 < math.prod(shape) <= _MOST_VALUES:
+        raise InputError(f"{path} claims images of shape {shape}. The limit is {_MOST_VALUES:,} values.")
     archive = _archive(loaded.whole().cpu(), shape)
     with replacing(out) as partial:
         partial.write_bytes(archive)
@@ -50,6 +55,8 @@ def _archive(model: nn.Module, shape: tuple[int, ...]) -> bytes:
             for batch in map(images, _CHECKED_BATCHES):
                 torch.testing.assert_close(restored(batch), model(batch), rtol=1e-3, atol=1e-4)
     except Exception as error:  # torch.export's errors share no narrower base.
+        if isinstance(error, OSError) or is_out_of_memory(error):
+            raise
         reason = " ".join(str(error).split())[:300]
         raise InputError(f"torch.export cannot capture this model for every batch size: {reason}") from error
     return stream.getvalue()

@@ -25,6 +25,8 @@ def whiten_stem(model: nn.Module, images: Tensor, noise: float) -> None:
     stem = next(iter(_convolutions(model)), None)
     if stem is None or stem.in_channels != images.shape[1]:
         raise InputError("whiten needs a model whose first convolution reads the images.")
+    if any(side < size for side, size in zip(images.shape[2:], stem.kernel_size, strict=True)):
+        raise InputError(f"whiten needs images no smaller than the first filters, {stem.kernel_size}.")
     images = images[: max(_MOST_PATCHES // images[0, 0].numel(), 1)]
     patches = F.unfold(images.double(), stem.kernel_size).transpose(0, 1).flatten(1)
     variances, directions = torch.linalg.eigh(torch.atleast_2d(patches.cov()))

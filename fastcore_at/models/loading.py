@@ -16,7 +16,7 @@ from fastcore_at.models.checkpoint import (
     trusted_name,
 )
 from fastcore_at.models.foreign import read_weights
-from fastcore_at.models.matching import State, build_for, fitting_models, misfits, renamed
+from fastcore_at.models.matching import State, TooLargeError, build_for, fitting_models, misfits, renamed
 from fastcore_at.models.normalization import Normalization, Numbers, choose_normalization
 from fastcore_at.models.plausibility import check_plausible
 
@@ -91,7 +91,11 @@ def open_checkpoint(
     if isinstance(model, nn.Module):
         network, name = model, OWN_MODULE
     else:
-        network, name = build_for(state, model, *((card.num_classes, card.shape[0]) if card else ())), model
+        sizes = (card.num_classes, card.shape[0]) if card else ()
+        try:
+            network, name = build_for(state, model, *sizes), model
+        except TooLargeError as error:
+            raise InputError(f"{path} does not fit: {error} {_advice(state)}") from None
     if wrong := misfits(state, network):
         raise InputError(
             f"{path} does not fit {'this module' if name == OWN_MODULE else name}: "

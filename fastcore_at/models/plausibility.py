@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from fastcore_at.errors import InputError
 from fastcore_at.loaders import stratified_order
 from fastcore_at.models.matching import build_for, fitting_models
-from fastcore_at.models.modules import logits_of
+from fastcore_at.models.modules import is_out_of_memory, logits_of
 from fastcore_at.models.names import BUILT_IN
 from fastcore_at.models.normalization import NORMALIZATIONS, Normalization
 
@@ -38,9 +38,9 @@ def check_plausible(
     model = normalization.around(network)
     try:
         right = _right(model, x, y)
-    except torch.OutOfMemoryError:
-        raise
     except RuntimeError as error:
+        if is_out_of_memory(error):
+            raise
         raise InputError(
             f"{name} with normalization {normalization} cannot take images of shape "
             f"{tuple(x.shape[1:])}: {error}"

@@ -54,7 +54,7 @@ def _from_timm(name: str, num_classes: int, channels: int) -> nn.Module:
         import timm
     except ImportError:
         raise InputError("timm:NAME needs timm. Install it with: pip install timm") from None
-    if not timm.is_model(name):
+    if not timm.is_model(name) or ("." in name and name not in timm.list_models(include_tags=True)):
         raise InputError(f"timm has no model named {name!r}.")
     return timm.create_model(name, num_classes=num_classes, in_chans=channels)
 

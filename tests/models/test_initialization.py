@@ -35,6 +35,11 @@ def test_a_model_with_no_stem_is_refused():
         whiten_stem(nn.Sequential(nn.Flatten(), nn.Linear(768, 2)), smooth_images(), 0.0)
 
 
+def test_images_smaller_than_the_stem_are_refused():
+    with pytest.raises(InputError, match="no smaller than"):
+        whiten_stem(build_model("resnet8", 2), torch.rand(4, 3, 2, 9), 0.0)
+
+
 def test_dirac_filters_pass_their_input_on_and_spare_the_stem():
     model = build_model("resnet8", 10)
     stem, x = model.conv1.weight.clone(), torch.randn(2, 16, 8, 8)

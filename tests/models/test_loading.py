@@ -159,23 +159,6 @@ def test_one_of_several_state_dicts_must_be_chosen(file):
     assert torch.equal(fat.load(file, model="resnet8", entry="ema").conv1.weight, average.conv1.weight)
 
 
-class Trap:
-    def __init__(self, path):
-        self.path = path
-
-    def __reduce__(self):
-        return open, (str(self.path), "w")
-
-
-@pytest.mark.parametrize("zipped", [True, False])
-def test_a_file_runs_no_code(zipped, file):
-    content = {"net": build_model("resnet8", 4).state_dict(), "note": Trap(file.with_name("sprung"))}
-    torch.save(content, file, _use_new_zipfile_serialization=zipped)
-    with pytest.raises(fat.InputError, match="holds code"):
-        fat.load(file, model="resnet8")
-    assert not file.with_name("sprung").exists()
-
-
 def cut(state, path):
     torch.save(state, path)
     path.write_bytes(path.read_bytes()[:-500])

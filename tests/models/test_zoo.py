@@ -65,6 +65,7 @@ def test_outside_models_return_logits(name):
         pytest.param(f"wrn-10-{'9' * 5000}", "too large", id="5,000 digits"),
         ("torchvision:nope", "no classifier"),
         ("timm:nope", "no model"),
+        ("timm:resnet18.nope", "no model"),
         ("nowhere:make", "Cannot import"),
         ("builtins:dict", "must return an nn.Module"),
         ("builtins:len", "failed"),
