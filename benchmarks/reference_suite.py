@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from benchmarks.timing import seconds
 from fastcore_at.attacks import Threat
 from fastcore_at.evaluation import reference
+from fastcore_at.evaluation.names import STANDARD
 
 _BATCH_SIZES = {"cpu": (16, 32, 64, 128, 250), "cuda": (250, 500, 1000, 2000)}
 _LAYOUTS = {"contiguous": torch.contiguous_format, "channels-last": torch.channels_last}
@@ -63,7 +64,7 @@ class Reference:
             logits = torch.cat([self._model(part) for part in x.split(self.batch_size)])
         alive = logits.argmax(1) == y
         yield "clean", alive.cpu().clone()
-        for stage in reference.STAGES:
+        for stage in STANDARD:
             left = alive.nonzero()[:, 0]
             # Even batches, since a short last one would cost nearly as much as a full one.
             for index in left.tensor_split(math.ceil(len(left) / self.batch_size)) if len(left) else ():

@@ -50,12 +50,19 @@ def _target_lead(logits: Tensor, y: Tensor, target: Tensor) -> Tensor:
     return _of(logits, target) - _of(logits, y)
 
 
+def _unmasked(logits: Tensor) -> Tensor:
+    """Classes that are masked with -inf would make DLR's ratio 0 or NaN, and leave it no gradient."""
+    return logits.masked_fill(logits.isneginf(), -1e9)
+
+
 def _dlr(logits: Tensor, y: Tensor, target: Tensor) -> Tensor:
+    logits = _unmasked(logits)
     first, _, third = logits.topk(3).values.unbind(1)
     return -margins(logits, y) / (first - third + 1e-12)
 
 
 def _targeted_dlr(logits: Tensor, y: Tensor, target: Tensor) -> Tensor:
+    logits = _unmasked(logits)
     first, _, third, fourth = logits.topk(DLR_CLASSES).values.unbind(1)
     return _target_lead(logits, y, target) / (first - (third + fourth) / 2 + 1e-12)
 

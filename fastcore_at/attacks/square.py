@@ -121,14 +121,14 @@ def _sides(height: int, width: int, norm: Norm) -> list[int]:
 @functools.cache
 def _schedule(steps: int, height: int, width: int, norm: Norm, device: torch.device) -> tuple[Tensor, Tensor]:
     """By query, the side and the number of halvings. Never freed, since graphs read them."""
-    phases = torch.bucketize(torch.arange(steps + 1), torch.tensor(_HALVINGS))
-    return torch.tensor(_sides(height, width, norm))[phases].to(device), phases.to(device)
+    phases = torch.bucketize(torch.arange(steps + 1, device="cpu"), torch.tensor(_HALVINGS, device="cpu"))
+    return torch.tensor(_sides(height, width, norm), device="cpu")[phases].to(device), phases.to(device)
 
 
 def _peak(rows: int, columns: int) -> Tensor:
     """Of length 1, and falling away from the centre ring by ring."""
-    down, across = ((torch.arange(size) - size // 2).abs() for size in (rows, columns))
-    rings = torch.arange(1, max(rows, columns) // 2 + 2, dtype=torch.float64)
+    down, across = ((torch.arange(size, device="cpu") - size // 2).abs() for size in (rows, columns))
+    rings = torch.arange(1, max(rows, columns) // 2 + 2, dtype=torch.float64, device="cpu")
     peak = (rings**-2).flip(0).cumsum(0).flip(0)[torch.maximum(down[:, None], across)]
     return peak / peak.norm()
 

@@ -13,6 +13,8 @@ from fastcore_at.kernels import l2_step, project, sign_step
 from fastcore_at.kernels.layout import per_sample
 from fastcore_at.kernels.perturb import Amount, Norm
 
+Direction = Literal["away", "toward", "astray"]
+
 
 class Given(NamedTuple):
     """All that may change from call to call under one graph."""
@@ -22,7 +24,6 @@ class Given(NamedTuple):
     eps: Amount
     step_size: Amount
     y: Tensor | None = None
-    """Without labels, the attack leaves the model's own clean prediction."""
     second_y: Tensor | None = None
     share: Amount | None = None
     """Of `y` in a mixup with `second_y`."""
@@ -44,7 +45,8 @@ class Found(NamedTuple):
 class Ascent:
     norm: Norm
     steps: int
-    direction: Literal["away", "toward"] = "away"
+    direction: Direction = "away"
+    """From the labels, to them, or from the model's own clean prediction."""
     box_first: bool = False
     """Clip to [0, 1] before the ball, as TRADES does in L2."""
     scored: bool = False
@@ -53,12 +55,12 @@ class Ascent:
 
     def __call__(self, view: View, given: Given, stop_at: Tensor | None = None) -> Found:
         """With labels `stop_at`, a sample stays where it is first misclassified. That reads values back."""
-        clean = view.logits(given.x).softmax(1) if given.y is None else None
+        clean = view.logits(given.x).softmax(1) if self.direction == "astray" else None
         targets = functools.cache(lambda classes: _distribution(given, classes) if clean is None else clean)
 
         def slope(logits: Tensor) -> Tensor:
             away = away_from(targets(logits.shape[1]))(logits)
-            return away if self.direction == "away" else away.neg_()
+            return away.neg_() if self.direction == "toward" else away
 
         def move(point: Tensor, gradient: Tensor, _: Tensor) -> Tensor:
             if self.box_first:
@@ -82,7 +84,9 @@ class Ascent:
         if not self.scored:
             return Found(point, None)
         logits = view.logits(point)
-        return Found(point, -(logits.log_softmax(1) * targets(logits.shape[1])).sum(1))
+        shares = targets(logits.shape[1])
+        # A class that is masked with -inf has no share, and must not turn the sum into NaN.
+        return Found(point, -(logits.log_softmax(1).where(shares > 0, 0) * shares).sum(1))
 
 
 def _distribution(given: Given, classes: int) -> Tensor:

@@ -5,14 +5,17 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
+from fastcore_at.attacks.losses import margins
 from fastcore_at.compat.arguments import NORMS, count, pick, radius
 from fastcore_at.compat.suite import STAGES, Outcome, Stage, refuse_eot, run_suite
+from fastcore_at.engine.inputs import check_types
 from fastcore_at.errors import InputError
-from fastcore_at.evaluation import reference
 from fastcore_at.evaluation.judge import Judge
+from fastcore_at.evaluation.names import STANDARD
 
 logger = logging.getLogger("fastcore_at")
 
@@ -74,7 +77,7 @@ class AutoAttack:
             raise InputError("The standard version has its own attacks. Use version='custom' to choose them.")
         self.model, self.norm, self.epsilon, self.seed, self.verbose = model, norm, eps, seed, verbose
         self.version, self.is_tf_model, self.device, self.log_path = version, is_tf_model, device, log_path
-        self.attacks_to_run = list(reference.STAGES if standard else attacks_to_run)
+        self.attacks_to_run = list(STANDARD if standard else attacks_to_run)
         self.apgd, self.apgd_targeted = _APGDSettings(1 if standard else 5), _APGDSettings(1)
         self.fab, self.square = _FABSettings(), _SquareSettings()
 
@@ -104,7 +107,8 @@ class AutoAttack:
         }
 
     def clean_accuracy(self, x_orig: Tensor, y_orig: Tensor, bs: int = 250) -> float:
-        accuracy = int((self._predictions(x_orig, y_orig, bs) == y_orig).sum()) / len(y_orig)
+        right = margins(self._logits(x_orig, y_orig, bs), y_orig.cpu().long()) > 0
+        accuracy = int(right.sum()) / len(right)
         self._log(f"clean accuracy: {accuracy:.2%}")
         return accuracy
 
@@ -142,10 +146,14 @@ class AutoAttack:
         return self.model if isinstance(self.model, nn.Module) else _Function(self.model, self.device)
 
     def _predictions(self, x: Tensor, y: Tensor, bs: int) -> Tensor:
+        return self._logits(x, y, bs).argmax(1).to(y)
+
+    def _logits(self, x: Tensor, y: Tensor, bs: int) -> Tensor:
+        check_types(x, y)
+        batches = np.split(np.arange(len(x)), range(bs, len(x), count("bs", bs, 1)))
         judge = Judge(self._module(), x.detach(), y)
         with judge.sitting():
-            parts = [judge.logits(judge.images(index), bs) for index in torch.arange(len(x)).split(bs)]
-        return torch.cat(parts).argmax(1).to(y)
+            return torch.cat([judge.logits(judge.images(index), bs) for index in batches])
 
     def _log(self, line: str) -> None:
         if not self.verbose:

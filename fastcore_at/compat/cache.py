@@ -1,6 +1,7 @@
 """Keeps what is costly to build for a model, as long as the model lives and a graph of it would be true."""
 
 import contextlib
+import gc
 import weakref
 from collections import Counter
 from collections.abc import Callable, Hashable
@@ -10,9 +11,9 @@ import torch
 from torch import Tensor, nn
 
 from fastcore_at.engine import capture
-from fastcore_at.engine.fusion import plain
 from fastcore_at.engine.fusion.snapshot import Snapshot, is_intercepted
 from fastcore_at.evaluation.scoring import own_random_numbers
+from fastcore_at.kernels.fallback import abandon
 from fastcore_at.models import evaluating
 
 T = TypeVar("T")
@@ -38,17 +39,6 @@ _shelves: weakref.WeakKeyDictionary[nn.Module, _Shelf] = weakref.WeakKeyDictiona
 def clear_cache() -> None:
     """Free every graph and its memory."""
     _shelves.clear()
-
-
-def unwrapped(model: nn.Module) -> nn.Module:
-    """Without the wrappers that add nothing to an attack on one device."""
-    model = plain(model)
-    if "_orig_mod" in model._modules:
-        return unwrapped(model.get_submodule("_orig_mod"))
-    is_single = isinstance(model, nn.DataParallel) and len(model.device_ids) <= 1
-    if (is_single or isinstance(model, nn.parallel.DistributedDataParallel)) and not is_intercepted(model):
-        return unwrapped(model.get_submodule("module"))
-    return model
 
 
 def cached(
@@ -79,7 +69,15 @@ def cached(
     if device not in shelf.graphs:
         shelf.graphs[device] = capture.graphs_for(device)
     twin = _twin(model)
-    built = None if _calls_strangers(twin, x[:2].to(device)) else build(twin, shelf.graphs[device])
+    try:
+        built = None if _calls_strangers(twin, x[:2].to(device)) else build(twin, shelf.graphs[device])
+    except torch.OutOfMemoryError as error:
+        abandon("a CUDA graph", error)
+        built, shelf = None, _Shelf(4 * shelf.patience)
+    if shelf is not _shelves[model]:
+        # Graphs and their proofs need more memory than the plain attack, which may yet fit without them.
+        _shelves[model] = shelf
+        gc.collect()
     # The snapshot keeps alive the objects whose ids are in the key.
     shelf.entries[key] = built, Snapshot(twin)
     return built

@@ -59,6 +59,8 @@ def attack_pgd(
         start = random_start(x, eps, kind)
         point, losses = run(model, ascent, given._replace(start=start), y if early_stop else None)
         assert losses is not None
+        # An output that is NaN is wrong, so no restart does better.
+        losses = losses.nan_to_num(torch.inf, torch.inf)
         best = torch.where(per_sample(losses >= highest, x), point, best)
         highest = torch.maximum(highest, losses)
     return best - x

@@ -7,14 +7,16 @@ from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from fastcore_at.compat.ascent import Ascent, Found, Given
-from fastcore_at.compat.cache import cached, unwrapped
+from fastcore_at.compat.cache import cached
 from fastcore_at.compat.precision import get_precision
 from fastcore_at.compat.views import CheckedView, View
 from fastcore_at.engine.capture import CudaGraphs
 from fastcore_at.engine.inputs import check_values
 from fastcore_at.engine.layout import probe
 from fastcore_at.engine.loops import Action
+from fastcore_at.evaluation.judge import unwrapped
 from fastcore_at.evaluation.oracles import has_wide_head
+from fastcore_at.evaluation.pool import widen_heap
 from fastcore_at.evaluation.recording import capture_attack
 from fastcore_at.evaluation.scoring import own_random_numbers
 from fastcore_at.kernels.proof import cudnn_switch, without_autocast
@@ -24,7 +26,7 @@ logger = logging.getLogger("fastcore_at")
 
 def run(model: nn.Module, ascent: Ascent, given: Given, stop_at: Tensor | None = None) -> Found:
     """In the modes that the model is in. The results are new tensors, the point laid out as `given.x`."""
-    model = unwrapped(model)
+    model = unwrapped(model, gather=False)
     with torch.inference_mode(False), torch.no_grad(), without_autocast():
         # A stop in 16 bits would leave samples that only the 16-bit model gets wrong.
         replayable = stop_at is None and ascent.steps > 0
@@ -48,7 +50,7 @@ def _route(model: nn.Module, ascent: Ascent, given: Given, narrow: bool) -> "_Ro
 def _check(given: Given, classes: int | None) -> None:
     """The images, and the labels too if the number of classes is known."""
     labels = [y for y in (given.y, given.second_y) if y is not None] if classes else []
-    for y in labels or [torch.zeros(1, dtype=torch.int64)]:
+    for y in labels or [torch.zeros(1, dtype=torch.int64, device="cpu")]:
         check_values(given.x, y, classes or 1)
 
 
@@ -63,6 +65,7 @@ def _run_plainly(
     layout = route.layout if route and given.x.is_cpu else torch.preserve_format
     view = View(model, given.x.dtype, given.affine)
     copies = given._replace(x=_laid_out(given.x, layout), start=_laid_out(given.start, layout))
+    widen_heap()
     found = ascent(view, copies, stop_at)
     if route is None:
         _check(given, view.classes)

@@ -13,19 +13,19 @@ from fastcore_at.attacks import Threat, losses
 from fastcore_at.attacks.apgd import APGD
 from fastcore_at.attacks.fab import FAB
 from fastcore_at.attacks.square import Square
-from fastcore_at.compat.cache import cached, unwrapped
+from fastcore_at.compat.cache import cached
 from fastcore_at.compat.precision import get_precision
 from fastcore_at.engine.inputs import check_types
 from fastcore_at.errors import InputError
 from fastcore_at.evaluation import Evaluation
 from fastcore_at.evaluation.evaluator import Evaluator
-from fastcore_at.evaluation.judge import Judge, device_of
-from fastcore_at.evaluation.ledger import Ledger, StoredLedger
-from fastcore_at.evaluation.masking import model_warnings
+from fastcore_at.evaluation.judge import Judge, device_of, unwrapped
+from fastcore_at.evaluation.ledger import open_ledger
 from fastcore_at.evaluation.protocol import Protocol, read_protocol
 from fastcore_at.evaluation.scoring import own_random_numbers, said
 from fastcore_at.evaluation.suites import Plan
 from fastcore_at.kernels.perturb import Norm
+from fastcore_at.kernels.proof import without_autocast
 from fastcore_at.models import Normalized
 
 NAME = "suite"
@@ -110,9 +110,8 @@ def run_suite(
     def build(network: nn.Module, _: object = None) -> Evaluator:
         if statistics:
             network = Normalized(network, *statistics).to(device)
-        evaluator = Evaluator(judge := Judge(network, x, y), protocol)
-        with judge.sitting():
-            said(model_warnings(judge, threat, evaluator.gradient_fault, evaluator.exact_slots))
+        evaluator = Evaluator(Judge(network, x, y), protocol)
+        said(evaluator.doubts())
         return evaluator
 
     def planner(name: str, _: Protocol, classes: int) -> list[Plan]:
@@ -120,19 +119,13 @@ def run_suite(
 
     # Batches of about one size share their slots.
     key = tuple(stages), protocol, statistics, x.shape[1:], x.dtype, (len(x) - 1).bit_length()
-    with torch.inference_mode(False), own_random_numbers(seed, device):
+    with torch.inference_mode(False), without_autocast(), own_random_numbers(seed, device):
         kept = cached(model, x, device, key, build) if len(x) <= _LARGEST_KEPT else None
         evaluator = kept or build(model)
         evaluator.reseed(seed)
-        judge, ledger = evaluator.judge, Ledger(keeps_examples=True)
-        judge.take(x, y)
-        if resume is not None:
-            with judge.sitting():
-                ledger = StoredLedger(resume, judge, evaluator.protocol, keeps_examples=True)
-        try:
-            result = evaluator.run(["clean", NAME], ledger, lambda progress: None, planner=planner)
-        finally:
-            ledger.checkpoint(now=True)
+        evaluator.judge.take(x, y)
+        ledger = open_ledger(resume, evaluator.judge, evaluator.protocol, keeps_examples=True)
+        result = evaluator.run(["clean", NAME], ledger, lambda progress: None, planner=planner)
         said(result.warnings)
         index, found = result.examples[NAME]
         images = x.to(torch.promote_types(x.dtype, torch.float32), copy=True)

@@ -5,7 +5,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from fastcore_at.compat.arguments import LOWER_CASE_NORMS, count, images_for, number, pick, radius
-from fastcore_at.compat.ascent import Ascent, Given
+from fastcore_at.compat.ascent import Ascent, Direction, Given
 from fastcore_at.compat.runner import run
 from fastcore_at.engine.capture import generator_states
 from fastcore_at.kernels.perturb import Norm
@@ -30,7 +30,7 @@ def trades_loss(
     norm, x = pick("distance", distance, LOWER_CASE_NORMS), images_for(model, x_natural, y)
     if norm == "l2":
         step_size = 2 * epsilon / max(perturb_steps, 1)
-    x_adv = _attack(model, x, None, norm, step_size, epsilon, perturb_steps)
+    x_adv = _attack(model, x, y, norm, "astray", step_size, epsilon, perturb_steps)
     optimizer.zero_grad()
 
     before = generator_states(x.device)
@@ -58,7 +58,8 @@ def mart_loss(
 ) -> Tensor:
     """The loss with its graph. Leaves the model in train mode, and the optimiser's gradients cleared."""
     pick("distance", distance, {"l_inf": None})
-    x_adv = _attack(model, images_for(model, x_natural, y), y, "linf", step_size, epsilon, perturb_steps)
+    x = images_for(model, x_natural, y)
+    x_adv = _attack(model, x, y, "linf", "away", step_size, epsilon, perturb_steps)
     optimizer.zero_grad()
 
     clean, adversarial = at_least_fp32(model(x_natural)), at_least_fp32(model(x_adv))
@@ -67,9 +68,16 @@ def mart_loss(
 
 
 def _attack(
-    model: nn.Module, x: Tensor, y: Tensor | None, norm: Norm, step_size: float, eps: float, steps: int
+    model: nn.Module,
+    x: Tensor,
+    y: Tensor,
+    norm: Norm,
+    direction: Direction,
+    step_size: float,
+    eps: float,
+    steps: int,
 ) -> Tensor:
-    ascent = Ascent(norm, count("perturb_steps", steps), box_first=norm == "l2")
+    ascent = Ascent(norm, count("perturb_steps", steps), direction, box_first=norm == "l2")
     start = x + _START_NOISE * torch.randn(x.shape, dtype=x.dtype, device=x.device)
     given = Given(x, start, radius(eps, norm), number("step_size", step_size), y)
     model.eval()

@@ -16,6 +16,7 @@ from fastcore_at.evaluation.oracles import Surrogate
 from fastcore_at.evaluation.pool import IDLE, Pool, Searcher
 from fastcore_at.evaluation.suites import Plan
 from fastcore_at.kernels.fallback import abandon
+from fastcore_at.models.modules import is_out_of_memory
 
 Report = Callable[[int, int, int], None]
 """Takes the work done, the work in all, and the survivors."""
@@ -30,7 +31,11 @@ class Campaign:
         self._plan, self._judge, self._ledger, self._alive, self._seed = plan, judge, ledger, alive, seed
         self.record = ledger.record(plan.label, plan.runs, len(alive))
         self._labels = judge.labels[: len(alive)]
-        self._targets = ranked_targets(clean, self._labels, plan.targets) if plan.targets else None
+        self._targets = None
+        if plan.targets:
+            ranked = ranked_targets(clean, self._labels, plan.targets)
+            # No attack reaches a class that is masked with -inf, so the likeliest gets its runs.
+            self._targets = ranked.where(clean.gather(1, ranked) > -torch.inf, ranked[:, :1])
         lowest, highest = clean.nan_to_num(0, 0, 0).aminmax(dim=1)
         self._spreads = (highest - lowest).clamp_min((highest - lowest).median()).numpy()
 
@@ -62,7 +67,7 @@ class Campaign:
             try:
                 lowest, unsound = pool.advance()
             except RuntimeError as error:
-                if not fast or isinstance(error, torch.OutOfMemoryError):
+                if not fast or is_out_of_memory(error):
                     raise
                 abandon("the faster view of the model for the search", error)
                 return
@@ -91,7 +96,7 @@ class Campaign:
         keys = sample_keys(self._seed, samples, zlib.crc32(plan.name.encode()), ranks, restarts)
         labels = self._labels[samples]
         targets = labels if self._targets is None else self._targets[samples, ranks]
-        x = self._judge.images(samples)
+        x = self._judge.images(samples.numpy())
         keys, labels, targets, repeating = torch.stack((keys, labels, targets, restarts)).to(device)
         start = plan.attack.start(x, keys)
         if restarts.any():

@@ -2,7 +2,10 @@
 
 import dataclasses
 import functools
+import gc
+import logging
 from collections.abc import Callable, Hashable, Sequence
+from typing import TypeVar
 
 import numpy as np
 import torch
@@ -20,13 +23,17 @@ from fastcore_at.evaluation import oracles, reference
 from fastcore_at.evaluation.campaign import Campaign, Report
 from fastcore_at.evaluation.judge import SMALLEST_BATCH, Judge
 from fastcore_at.evaluation.ledger import Ledger, Record
-from fastcore_at.evaluation.masking import attack_warnings
+from fastcore_at.evaluation.masking import attack_warnings, model_warnings
 from fastcore_at.evaluation.names import REFERENCE
 from fastcore_at.evaluation.pool import Searcher
 from fastcore_at.evaluation.protocol import Protocol
 from fastcore_at.evaluation.results import Evaluation, Examples, Progress, Stage
 from fastcore_at.evaluation.suites import Plan, plans_for, target_count, title_of
+from fastcore_at.models.modules import is_out_of_memory
 
+logger = logging.getLogger("fastcore_at")
+
+T = TypeVar("T")
 OnProgress = Callable[[Progress], None]
 
 _REFERENCE_BATCH = 250
@@ -39,7 +46,8 @@ _EXACT_MEMORY, _NARROW_MEMORY = 4, 2
 class Evaluator:
     """Keeps its graphs from call to call. `protocol` holds the precision and batch size that it chose.
 
-    `most_slots` limits the default batch size. Without `fuse`, the search runs the model's own layers.
+    `most_slots` limits the batch size, which halves if memory runs out.
+    Without `fuse`, the search runs the model's own layers.
     `ranks` divide the samples among them, and each gets the whole result.
     """
 
@@ -56,16 +64,16 @@ class Evaluator:
         self._ranks = ranks
         self.judge, self._fuse, self._captured, precision = judge, fuse, capture, protocol.precision
         with judge.sitting():
-            self.gradient_fault, kept = oracles.try_backward(judge)
-            if self.gradient_fault or judge.dtype != torch.float32:
+            self._gradient_fault, kept = oracles.try_backward(judge)
+            if self._gradient_fault or judge.dtype != torch.float32:
                 precision = "fp32"
             elif precision == "auto":
                 precision = oracles.best_precision(judge) if fuse else "fp32"
         exact = min(protocol.batch_size or oracles.default_slots(judge, _EXACT_MEMORY * kept), most_slots)
         slots = min(protocol.batch_size or oracles.default_slots(judge, _NARROW_MEMORY * kept), most_slots)
         exact = min(exact, _MOST_EXACT_GPU_SLOTS) if judge.device.type == "cuda" else exact
-        self.exact_slots = max(exact, SMALLEST_BATCH)
-        slots = self.exact_slots if precision == "fp32" else max(slots, SMALLEST_BATCH)
+        self._exact_slots = max(exact, SMALLEST_BATCH)
+        slots = self._exact_slots if precision == "fp32" else max(slots, SMALLEST_BATCH)
         self.protocol = dataclasses.replace(protocol, precision=precision, batch_size=slots)
         self._slots = slots
         self._surrogate: oracles.Surrogate | None = None
@@ -74,6 +82,14 @@ class Evaluator:
     def reseed(self, seed: int) -> None:
         """Graphs do not depend on the seed."""
         self.protocol = dataclasses.replace(self.protocol, seed=seed)
+
+    def doubts(self) -> list[str]:
+        """Signs of gradient masking that show on a few images."""
+        threat = Threat(self.protocol.eps, self.protocol.norm)
+        with self.judge.sitting():
+            return self._fitting(
+                lambda: model_warnings(self.judge, threat, self._gradient_fault, self._exact_slots)
+            )
 
     def run(
         self,
@@ -100,7 +116,7 @@ class Evaluator:
                 on_progress(Progress(name, stage, 1, 1, int(alive.sum()), len(labels)))
             return int(alive.sum())
 
-        with self.judge.sitting():
+        with self.judge.sitting(), ledger.saving():
             logits = self._clean_logits(labels, functools.partial(report, "clean", "clean"))
             clean = (margins(logits, labels) > 0).numpy()
             count("clean", "clean", clean)
@@ -109,7 +125,7 @@ class Evaluator:
                 if name == REFERENCE:
                     own = self._own(clean)
                     told = functools.partial(report, name, name, elsewhere=int((clean & ~own).sum()))
-                    records.append(self._run_reference(own, ledger, told))
+                    records.append(self._fitting(functools.partial(self._run_reference, own, ledger, told)))
                     self._merge(records[0])
                     alive = clean & ~records[0].broken
                     result.stages[name].append(
@@ -120,7 +136,7 @@ class Evaluator:
                     campaign = Campaign(plan, self.judge, ledger, logits, own, self.protocol.seed)
                     told = functools.partial(report, name, plan.name, elsewhere=int((alive & ~own).sum()))
                     if self.protocol.eps > 0:
-                        campaign.run(*self._current_searchers(), told)
+                        self._fitting(functools.partial(self._attack, campaign, told))
                     self._merge(campaign.record)
                     ledger.checkpoint(now=True)
                     used[plan.label] = campaign.record
@@ -133,7 +149,27 @@ class Evaluator:
                 if ledger.keeps_examples and name != "clean":
                     result.examples[name] = self._examples(alive, records)
         result.warnings.extend(attack_warnings(used))
-        return result
+        return dataclasses.replace(result, protocol=self.protocol)
+
+    def _fitting(self, work: Callable[[], T]) -> T:
+        """Do `work`, which takes up where it stopped, with half the slots whenever memory runs out."""
+        while True:
+            try:
+                return work()
+            except (RuntimeError, MemoryError) as error:
+                if not is_out_of_memory(error) or self._slots <= SMALLEST_BATCH:
+                    raise
+            # Only now has the traceback let go of the graphs and their memory.
+            self._searchers, self._surrogate = {}, None
+            gc.collect()
+            self._slots, self._exact_slots = (
+                max(n // 2, SMALLEST_BATCH) for n in (self._slots, self._exact_slots)
+            )
+            self.protocol = dataclasses.replace(self.protocol, batch_size=self._slots)
+            logger.warning("Out of memory. Going on with %d samples at once.", self._slots)
+
+    def _attack(self, campaign: Campaign, report: Report) -> None:
+        campaign.run(*self._current_searchers(), report)
 
     def _own(self, alive: np.ndarray) -> np.ndarray:
         """This rank's even share of the samples that are still to be attacked."""
@@ -148,35 +184,42 @@ class Evaluator:
         judge = self.judge
         key = describe(judge.model), *(parameter.data_ptr() for parameter in judge.model.parameters())
         if key not in self._searchers:
-            oracle = (oracles.Gradientless if self.gradient_fault else Oracle)(judge.forward)
-            if not self.gradient_fault:
+            oracle = (oracles.Gradientless if self._gradient_fault else Oracle)(judge.forward)
+            if not self._gradient_fault:
                 self._surrogate = oracles.surrogate(judge, DTYPES[self.protocol.precision], self._fuse)
             fast = Searcher(self._surrogate, judge, self._slots, self._captured) if self._surrogate else None
-            self._searchers = {key: (fast, Searcher(oracle, judge, self.exact_slots, self._captured))}
+            self._searchers = {key: (fast, Searcher(oracle, judge, self._exact_slots, self._captured))}
         if self._surrogate:
             self._surrogate.refresh()
         return self._searchers[key]
 
     def _clean_logits(self, labels: Tensor, report: Report) -> Tensor:
-        own = torch.arange(len(labels)).tensor_split(self._ranks.world)[self._ranks.rank]
-        parts, survivors = [], len(labels)
-        for index in own.split(self.exact_slots) if len(own) else ():
-            parts.append(self.judge.logits(self.judge.images(index), self.exact_slots))
-            survivors -= int((~(margins(parts[-1], labels[index]) > 0)).sum())
-            report(int(index[-1] - own[0]) + 1, len(own), survivors)
+        own = np.array_split(np.arange(len(labels)), self._ranks.world)[self._ranks.rank]
+
+        def next_part() -> Tensor:
+            return self.judge.logits(
+                self.judge.images(own[done : done + self._exact_slots]), self._exact_slots
+            )
+
+        parts, done, survivors = [], 0, len(labels)
+        while done < len(own):
+            parts.append(logits := self._fitting(next_part))
+            survivors -= int((~(margins(logits, labels[own[done : done + len(logits)]]) > 0)).sum())
+            done += len(logits)
+            report(done, len(own), survivors)
         return torch.cat([part for theirs in self._ranks.each(parts) for part in theirs])
 
     def _run_reference(self, alive: np.ndarray, ledger: Ledger, report: Report) -> Record:
         judge, threat = self.judge, Threat(self.protocol.eps, self.protocol.norm)
         record = ledger.record(" ".join([REFERENCE, *reference.describe().values()]), 1, len(alive))
-        total, size = int(alive.sum()), min(_REFERENCE_BATCH, self.exact_slots)
+        total, size = int(alive.sum()), min(_REFERENCE_BATCH, self._exact_slots)
         while threat.eps > 0:
             waiting = np.flatnonzero(alive & ~record.done[0])
             report(total - len(waiting), total, int((alive & ~record.broken).sum()))
             if not len(waiting):
                 break
-            index = torch.from_numpy(samples := waiting[:size])
-            x, y = judge.images(index).contiguous(), judge.labels[index]
+            samples = waiting[:size]
+            x, y = judge.images(samples).contiguous(), judge.labels[samples]
             found = reference.attack(
                 judge.model, x, y.to(x.device), threat, self.protocol.seed, judge.classes
             )

@@ -6,10 +6,13 @@ import itertools
 from collections.abc import Iterator
 from typing import Protocol, runtime_checkable
 
+import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.nn.parallel import DataParallel, DistributedDataParallel
 
 from fastcore_at.engine.fusion import plain
+from fastcore_at.engine.fusion.snapshot import is_intercepted
 from fastcore_at.engine.inputs import check_values
 from fastcore_at.engine.layout import probe
 from fastcore_at.engine.weights import float_tensors
@@ -47,6 +50,19 @@ class _OnCopy(nn.Module):
         return self.model(images.clone())
 
 
+def unwrapped(model: nn.Module, gather: bool = True) -> nn.Module:
+    """Without the wrappers that add nothing to an attack. Unless `gather`, one over several GPUs stays."""
+    model = plain(model)
+    if "_orig_mod" in model._modules:
+        return unwrapped(model.get_submodule("_orig_mod"), gather)
+    # A subclass may have a forward of its own.
+    forward = getattr(type(model), "forward", None)
+    is_spread = not gather and isinstance(model, DataParallel) and len(model.device_ids) > 1
+    if forward not in (DataParallel.forward, DistributedDataParallel.forward) or is_spread:
+        return model
+    return model if is_intercepted(model) else unwrapped(model.get_submodule("module"), gather)
+
+
 def device_of(model: nn.Module, x: Tensor | Images) -> torch.device:
     first = next(itertools.chain(model.parameters(), model.buffers()), None)
     return x.device if first is None else first.device
@@ -56,7 +72,7 @@ class Judge:
     """A model and the samples to score it on. These stay where they are, and come over batch by batch."""
 
     def __init__(self, model: nn.Module, x: Tensor | Images, y: Tensor) -> None:
-        model, ends = plain(model), x[torch.tensor([0, len(x) - 1], device=x.device)]
+        model, ends = unwrapped(model), x[torch.tensor([0, len(x) - 1], device=x.device)]
         self.shape = ends.shape[1:]
         tensors = list(float_tensors(model).values())
         self.device = device_of(model, x)
@@ -70,13 +86,14 @@ class Judge:
             sample = ends.to(self.device, self.dtype)
             self.layout, self.classes = probe(model, sample)
             model(given := sample.clone())
+            is_changed = given._version > 0 or not torch.equal(given, sample)
             # The attacks keep their iterates in the very tensors that the model is given.
-            self.model = _OnCopy(model) if not torch.equal(given, sample) else model
+            self.model = _OnCopy(model) if is_changed else model
         if self.classes < 2:
             raise InputError(
                 "The model has one output. Give it a logit for each class, such as (0, z) for z."
             )
-        check_values(x if isinstance(x, Tensor) else ends, y, self.classes)
+        check_values(x if isinstance(x, Tensor) else ends, self.labels, self.classes)
 
     @contextlib.contextmanager
     def sitting(self) -> Iterator[None]:
@@ -86,11 +103,11 @@ class Judge:
 
     def take(self, x: Tensor, y: Tensor) -> None:
         """Turn to other samples of the same shape."""
-        check_values(x, y, self.classes)
         self.x, self.labels = x, y.to("cpu", torch.int64, copy=True)
+        check_values(x, self.labels, self.classes)
 
-    def images(self, index: Tensor) -> Tensor:
-        chosen = self.x[index.to(self.x.device)].to(self.device)
+    def images(self, index: np.ndarray) -> Tensor:
+        chosen = self.x[torch.from_numpy(index).to(self.x.device)].to(self.device)
         return torch.empty_like(chosen, dtype=self.dtype, memory_format=self.layout).copy_(chosen)
 
     def forward(self, images: Tensor) -> Tensor:

@@ -1,9 +1,11 @@
 """Which runs are over and what they found, in memory and in the file that an evaluation resumes from."""
 
+import contextlib
 import hashlib
 import itertools
 import logging
 import time
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -86,6 +88,14 @@ class Ledger:
     def checkpoint(self, now: bool = False) -> None:
         """Called whenever the records are whole. This ledger lives in memory only."""
 
+    @contextlib.contextmanager
+    def saving(self) -> Iterator[None]:
+        """However the block ends."""
+        try:
+            yield
+        finally:
+            self.checkpoint(now=True)
+
 
 class StoredLedger(Ledger):
     """Takes up the records in `path`, if they are of the same model, samples and threat."""
@@ -104,10 +114,24 @@ class StoredLedger(Ledger):
             "keep_examples": keeps_examples,
         }
         # The same weights may serve another forward.
-        first = torch.arange(min(len(judge.x), _PROBED_SAMPLES))
-        self._logits = judge.logits(judge.images(first), _PROBED_SAMPLES).nan_to_num(0, 0, 0)
+        first = np.arange(min(len(judge.x), _PROBED_SAMPLES))
+        with judge.sitting():
+            self._logits = judge.logits(judge.images(first), _PROBED_SAMPLES).nan_to_num(0, 0, 0)
+        self._has_failed = False
         if path.exists():
-            self._take_up(*read_tensors(path))
+            stored = read_tensors(path)
+            try:
+                self._take_up(*stored, judge)
+            except (LookupError, TypeError):
+                raise self._damaged() from None
+
+    def record(self, label: str, runs: int, samples: int) -> Record:
+        if (record := super().record(label, runs, samples)).done.shape != (runs, samples):
+            raise self._damaged()
+        return record
+
+    def _damaged(self) -> InputError:
+        return InputError(f"The progress in {self._path} is damaged. Delete it to start afresh.")
 
     def checkpoint(self, now: bool = False) -> None:
         if not now and time.monotonic() - self._saved_at < _SAVING_SECONDS:
@@ -116,12 +140,18 @@ class StoredLedger(Ledger):
         for label, record in self.records.items():
             tensors |= {f"{label}/{name}": torch.from_numpy(getattr(record, name)) for name in _ARRAYS}
             if record.examples:
-                tensors[f"{label}/index"] = torch.tensor(list(record.examples))
+                tensors[f"{label}/index"] = torch.tensor(list(record.examples), device="cpu")
                 tensors[f"{label}/images"] = torch.stack(list(record.examples.values()))
-        write_tensors(self._path, tensors, {"kind": _KIND, "records": list(self.records), **self._facts})
+        try:
+            write_tensors(self._path, tensors, {"kind": _KIND, "records": list(self.records), **self._facts})
+        except OSError as error:
+            # The verdicts are still in memory, and stopping would lose them.
+            if not self._has_failed:
+                logger.warning("Going on without saving progress to %s: %s.", self._path, error.strerror)
+            self._has_failed = True
         self._saved_at = time.monotonic()
 
-    def _take_up(self, tensors: dict[str, Tensor], facts: dict[str, Any]) -> None:
+    def _take_up(self, tensors: dict[str, Tensor], facts: dict[str, Any], judge: Judge) -> None:
         if facts.get("kind") != _KIND:
             raise InputError(
                 f"{self._path} does not hold an evaluation's progress. Give resume another path."
@@ -136,11 +166,30 @@ class StoredLedger(Ledger):
             return
         for label in facts["records"]:
             done, winner, doubted, blind = (tensors[f"{label}/{name}"].numpy() for name in _ARRAYS)
-            self.records[label] = record = Record(done, winner, doubted, blind)
+            record = Record(done, winner, doubted, blind)
             if f"{label}/index" in tensors:
                 record.examples.update(
-                    zip(tensors[f"{label}/index"].tolist(), tensors[f"{label}/images"], strict=True)
+                    zip(tensors[f"{label}/index"].tolist(), tensors[f"{label}/images"], strict=False)
                 )
+            if not self._is_whole(record, judge):
+                raise self._damaged()
+            self.records[label] = record
+
+    def _is_whole(self, record: Record, judge: Judge) -> bool:
+        by_sample = record.done[0], record.winner, record.doubted, record.blind
+        return (
+            all(array.shape == judge.labels.shape for array in by_sample)
+            and [array.dtype for array in by_sample] == [bool, np.int64, bool, bool]
+            and bool(((record.winner >= 0) & (record.winner <= len(record.done))).all())
+            and record.examples.keys() >= set(np.flatnonzero(record.broken & self.keeps_examples).tolist())
+            and all(image.shape == judge.shape for image in record.examples.values())
+        )
+
+
+def open_ledger(path: str | Path | None, judge: Judge, protocol: Protocol, keeps_examples: bool) -> Ledger:
+    return (
+        Ledger(keeps_examples) if path is None else StoredLedger(Path(path), judge, protocol, keeps_examples)
+    )
 
 
 def _alike(saved: Tensor, found: Tensor) -> bool:

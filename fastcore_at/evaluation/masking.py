@@ -3,7 +3,6 @@
 from collections.abc import Mapping
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from fastcore_at.attacks import Threat
@@ -20,7 +19,7 @@ _TOO_HIGH = "The robust scores may be far too high."
 
 def model_warnings(judge: Judge, threat: Threat, gradient_fault: str, batch_size: int) -> list[str]:
     """What shows on a few images, whichever attacks are to run."""
-    index = torch.arange(max(min(len(judge.x), _PROBED_SAMPLES, batch_size), SMALLEST_BATCH)) % len(judge.x)
+    index = np.arange(max(min(len(judge.x), _PROBED_SAMPLES, batch_size), SMALLEST_BATCH)) % len(judge.x)
     images = judge.images(index)
 
     def logits(size: int = len(index)) -> Tensor:

@@ -4,6 +4,7 @@ import math
 from contextlib import AbstractContextManager
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -14,6 +15,7 @@ from fastcore_at.engine.precision import choose_precision
 from fastcore_at.evaluation.folding import FoldedModel, fold
 from fastcore_at.evaluation.judge import Judge
 from fastcore_at.evaluation.protocol import Precision
+from fastcore_at.models.modules import is_out_of_memory
 
 _CIFAR_VALUES = 3 * 32 * 32
 # At that size: what a CPU takes without faulting in fresh pages at each pass, and what fills a GPU.
@@ -87,7 +89,7 @@ class Backward(NamedTuple):
 
 
 def try_backward(judge: Judge) -> Backward:
-    images = judge.images(torch.arange(2) % len(judge.x)).requires_grad_()
+    images = judge.images(np.arange(2) % len(judge.x)).requires_grad_()
     weights = {tensor.untyped_storage().data_ptr() for tensor in judge.model.parameters()}
     kept: dict[int, int] = {}
 
@@ -100,9 +102,9 @@ def try_backward(judge: Judge) -> Backward:
         with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(note, lambda saved: saved):
             total = judge.forward(images).sum()
         torch.autograd.grad(total, images)
-    except torch.OutOfMemoryError:
-        raise
     except RuntimeError as error:
+        if is_out_of_memory(error):
+            raise
         return Backward(str(error).strip().split("\n")[0].split(". ")[0] or type(error).__name__, 0)
     return Backward("", sum(kept.values()) // len(images))
 
@@ -123,7 +125,7 @@ def surrogate(judge: Judge, dtype: torch.dtype, fuse: bool) -> Surrogate | None:
 
 def best_precision(judge: Judge) -> Precision:
     """The fastest one for the search in which the logits stay fp32."""
-    if has_wide_head(judge.model, judge.images(torch.arange(1))):
+    if has_wide_head(judge.model, judge.images(np.arange(1))):
         return "fp16"
     has_bf16 = judge.device.type == "cpu" and choose_precision("auto", judge.device) == "bf16"
     return "bf16" if has_bf16 and fold(judge.model, judge.layout, narrow=True) else "fp32"

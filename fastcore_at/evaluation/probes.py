@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
@@ -50,7 +51,7 @@ def probe(model: nn.Module, x: Tensor, y: Tensor, threat: Threat) -> tuple[dict[
 
 def _surface(judge: Judge, index: int, threat: Threat) -> dict[str, Tensor]:
     """Columns go along the steepest ascent and rows along a random direction, each as far as eps."""
-    image, label = judge.images(torch.tensor([index])), judge.labels[index]
+    image, label = judge.images(np.array([index])), judge.labels[index]
     with torch.enable_grad():
         # Twice over, since some models cannot take a batch of one.
         pair = torch.cat([image, image]).requires_grad_()
@@ -81,7 +82,7 @@ def _examples(judge: Judge, result: Evaluation) -> dict[str, Tensor]:
     index, attacked = found.index[places], found.images[places]
     logits = judge.logits(attacked.to(judge.device), _BATCH)
     return {
-        "clean": judge.images(index),
+        "clean": judge.images(index.numpy()),
         "attacked": attacked,
         "labels": judge.labels[index],
         "guesses": ranked_targets(logits, judge.labels[index], 1)[:, 0],

@@ -1,14 +1,15 @@
 """The settings of an evaluation, checked and with their defaults."""
 
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 from fastcore_at.attacks import DEFAULT_EPS, Threat
 from fastcore_at.errors import InputError
 from fastcore_at.kernels.perturb import Norm
-from fastcore_at.options import Count, NonNegative, Whole, convert_all, option_types
+from fastcore_at.options import Count, NonNegative, Rule, Whole, convert_all, option_types
 
 Precision = Literal["auto", "fp32", "fp16", "bf16"]
+Restarts = Annotated[int, Rule(lambda value: 1 <= value <= 10_000, "at least 1 and at most 10,000")]
 
 
 @dataclass(frozen=True)
@@ -18,7 +19,7 @@ class Protocol:
     eps: NonNegative
     step_size: NonNegative
     norm: Norm = "linf"
-    restarts: Count = 1
+    restarts: Restarts = 1
     seed: Whole = 0
     batch_size: Count | None = None
     precision: Precision = "auto"

@@ -14,11 +14,12 @@ from torch import Tensor, nn
 from fastcore_at.attacks import Threat
 from fastcore_at.attacks.losses import DLR_CLASSES
 from fastcore_at.errors import FastcoreError, InputError
+from fastcore_at.evaluation.names import STANDARD
 from fastcore_at.evaluation.recording import frozen
 from fastcore_at.evaluation.suites import target_count
+from fastcore_at.models.modules import is_out_of_memory
 
 OFFICIAL, REPACKAGED = "autoattack", "pyautoattack"
-STAGES = ("apgd-ce", "apgd-t", "fab-t", "square")
 
 
 def _package() -> ModuleType:
@@ -66,7 +67,7 @@ def attack(
     threat: Threat,
     seed: int,
     classes: int,
-    stages: Sequence[str] = STAGES,
+    stages: Sequence[str] = STANDARD,
 ) -> Tensor:
     """The standard suite, or some of its stages, on one batch. An image that it fails on is unchanged."""
     check_supported(x.shape[1:], threat, classes)
@@ -93,9 +94,9 @@ def attack(
             found = suite.run_standard_evaluation(
                 x.float().contiguous(), y, **{"bs" if official else "batch_size": len(x)}
             )
-        except torch.OutOfMemoryError:
-            raise
         except RuntimeError as error:
+            if is_out_of_memory(error):
+                raise
             raise FastcoreError(f"{package.__name__} cannot attack this model: {error}") from error
     return (found if official else found[0]).detach().to(x.dtype)
 

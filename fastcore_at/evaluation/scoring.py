@@ -16,8 +16,7 @@ from fastcore_at.engine.ranks import ALONE, Ranks
 from fastcore_at.evaluation import reference
 from fastcore_at.evaluation.evaluator import Evaluator, OnProgress
 from fastcore_at.evaluation.judge import Images, Judge, device_of
-from fastcore_at.evaluation.ledger import Ledger, StoredLedger
-from fastcore_at.evaluation.masking import model_warnings
+from fastcore_at.evaluation.ledger import open_ledger
 from fastcore_at.evaluation.names import REFERENCE, attack_names
 from fastcore_at.evaluation.protocol import read_protocol
 from fastcore_at.evaluation.results import Evaluation
@@ -52,31 +51,24 @@ def evaluate(
     """
     names = attack_names(attacks)
     package = reference.describe() if REFERENCE in names else None
-    y = torch.as_tensor(y)
+    y = torch.as_tensor(y, device="cpu")
     if not isinstance(x, Images):
-        check_types(x := torch.as_tensor(x).detach(), y)
+        x = x.detach() if isinstance(x, Tensor) else torch.as_tensor(x, device="cpu")
+        check_types(x, y)
     shape = x[torch.zeros(1, dtype=torch.int64, device=x.device)].shape[1:]
     if resume is not None and not ranks.leads:
         resume = f"{resume}-{ranks.rank}"
     given = {"eps": eps, "norm": norm, "step_size": step_size, "restarts": restarts, "seed": seed}
     protocol = read_protocol({**given, "batch_size": batch_size, "precision": precision}, shape.numel())
-    threat = Threat(protocol.eps, protocol.norm)
 
     with own_random_numbers(protocol.seed, device_of(model, x)):
         judge = Judge(model, x, y)
         if package:
-            reference.check_supported(shape, threat, judge.classes)
+            reference.check_supported(shape, Threat(protocol.eps, protocol.norm), judge.classes)
         evaluator = Evaluator(judge, protocol, ranks=ranks)
-        ledger, early = Ledger(keep_examples), []
-        with judge.sitting():
-            if resume is not None:
-                ledger = StoredLedger(Path(resume), judge, evaluator.protocol, keep_examples)
-            if names != ["clean"]:
-                early = said(model_warnings(judge, threat, evaluator.gradient_fault, evaluator.exact_slots))
-        try:
-            result = evaluator.run(names, ledger, on_progress)
-        finally:
-            ledger.checkpoint(now=True)
+        ledger = open_ledger(resume, judge, evaluator.protocol, keep_examples)
+        early = [] if names == ["clean"] else said(evaluator.doubts())
+        result = evaluator.run(names, ledger, on_progress)
     return dataclasses.replace(result, warnings=early + said(result.warnings), reference=package)
 
 

@@ -32,7 +32,9 @@ class Plan:
     def label(self) -> str:
         """All that decides its verdicts, besides the model, the data, the threat and the seed."""
         step_size = self.attack.step_size if isinstance(self.attack, PGD) else None
-        return f"{self.name} {self.attack.steps} {self.restarts} {self.targets} {step_size}"
+        share = getattr(self.attack, "rising_share", APGD.rising_share)
+        unusual = "" if share == APGD.rising_share else f" {share}"
+        return f"{self.name} {self.attack.steps} {self.restarts} {self.targets} {step_size}{unusual}"
 
 
 def plans_for(name: str, protocol: Protocol, classes: int) -> list[Plan]:

@@ -9,7 +9,7 @@ from benchmarks.__main__ import main
 from benchmarks.reference_suite import Reference
 from benchmarks.targets import evaluation_targets
 from fastcore_at.attacks import Threat
-from fastcore_at.evaluation import reference
+from fastcore_at.evaluation.names import STANDARD
 from tests.support.trained import linear_problem
 
 
@@ -25,7 +25,7 @@ def test_both_suites_are_timed_by_stage_and_compared(tmp_path, monkeypatch, caps
     (result,) = json.loads((tmp_path / "out.json").read_text())["results"]
     ours, theirs = result["contenders"]
     for entry, count in ((ours, 12), (theirs, 8)):
-        assert [lap["stage"] for lap in entry["stages"]] == ["clean", *reference.STAGES]
+        assert [lap["stage"] for lap in entry["stages"]] == ["clean", *STANDARD]
         assert entry["stages"][0]["survivors"] == count - 1
         assert entry["survivors"] == entry["stages"][-1]["survivors"] == robust[:count].sum()
         assert sum(lap["seconds"] for lap in entry["stages"]) == pytest.approx(entry["seconds"], abs=0.05)

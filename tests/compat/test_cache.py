@@ -231,3 +231,21 @@ def test_a_capture_spares_a_waiting_backward_pass_and_the_hooks_of_ddp(captured)
         reduced.clear()
     model(x).sum().backward()
     assert reduced
+
+
+def test_a_capture_that_runs_out_of_memory_frees_the_graphs_and_runs_plainly(
+    graphs, lenient, caplog, monkeypatch
+):
+    model, x, y = problem()
+    torchattacks.FGSM(model)(x[:2], y[:2])
+    older = weakref.ref(next(iter(cache._shelves[model].entries.values()))[0])
+    tried = []
+
+    def cramped(*_):
+        tried.append(1)
+        raise torch.OutOfMemoryError("CUDA out of memory.")
+
+    monkeypatch.setattr(runner, "capture_attack", cramped)
+    for _ in range(6):
+        assert_same(torchattacks.FGSM(model)(x, y), plain_fgsm(model, x, y, 8 / 255)[0])
+    assert len(tried) == 1 and older() is None and "out of memory" in caplog.text

@@ -49,7 +49,7 @@ def test_an_ascent_stays_on_its_device_and_its_steps_build(training):
     view = View(model, torch.bfloat16, given.affine) if training else CheckedView(model, given.affine)
     with NoSyncs(), launch.recording() as launches, OnMeta(), torch.no_grad(), view.step():
         Ascent("linf", 1, scored=True, spare_pass=True)(view, given)
-        Ascent("l2", 1, box_first=True)(view, given._replace(y=None))
+        Ascent("l2", 1, "astray", box_first=True)(view, given._replace(y=None))
         if not training:
             view.take_verdict()
     steps = [each for each in launches if each.kernel.__name__ in ("_linf_kernel", "_l2_kernel")]

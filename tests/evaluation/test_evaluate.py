@@ -196,6 +196,7 @@ def test_balanced_accuracy_weighs_classes_alike():
         ({"model": nn.Sequential(nn.Flatten(), nn.Linear(192, 1))}, "one output"),
         ({"resume": "no/such/folder/file"}, "folder that exists"),
         ({"restarts": 0}, "at least 1"),
+        ({"restarts": 10**12}, "at most 10,000"),
         ({"x": torch.randn(8, 3, 8, 8)}, r"\[0, 1\]"),
         ({"y": torch.full((8,), 4)}, "classes 0 to 3"),
     ],

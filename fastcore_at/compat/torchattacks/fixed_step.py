@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from fastcore_at.compat.arguments import count, images_for, number, radius
-from fastcore_at.compat.ascent import Ascent, Given, random_start
+from fastcore_at.compat.ascent import Ascent, Direction, Given, random_start
 from fastcore_at.compat.runner import run
 from fastcore_at.compat.torchattacks.attack import Attack
 from fastcore_at.errors import InputError
@@ -46,7 +46,8 @@ class _FixedStep(Attack):
         if self._normalizing:
             mean, std = (values.to(x.dtype) for values in self._statistics(x))
             given = given._replace(scale=1 / std, shift=-mean / std)
-        ascent = Ascent(self._norm, count("steps", steps), "toward" if self.targeted else "away")
+        direction: Direction = "astray" if labels is None else "toward" if self.targeted else "away"
+        ascent = Ascent(self._norm, count("steps", steps), direction)
         return run(self.model, ascent, given).point
 
 
