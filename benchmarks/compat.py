@@ -1,11 +1,15 @@
 """Times each stand-in beside its original, as users call them: anew for each batch, on changing weights."""
 
 import argparse
+import contextlib
 import copy
 import functools
 import importlib
+import io
+import tempfile
 from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -55,6 +59,23 @@ class _User:
             return suite.run_standard_evaluation(self.x, self.y, return_labels=True)[0]
         theirs = importlib.import_module("pyautoattack").AutoAttack(self.model, **options)
         return theirs.run_standard_evaluation(self.x, self.y)[0]
+
+    def benchmark(self) -> Tensor:
+        """The two accuracies. RobustBench scores, runs the reference and scores again, 32 at a time."""
+        pixels, device = (255 * self.x).round().byte(), self.x.device
+        if self.ours:
+            with tempfile.TemporaryDirectory() as data, contextlib.redirect_stdout(io.StringIO()):
+                records = torch.cat((self.y[:, None].byte(), pixels.flatten(1)), 1).cpu().numpy()
+                (folder := Path(data, "cifar-10-batches-py")).mkdir()
+                records.tofile(folder / "test_batch.bin")
+                return torch.tensor(
+                    compat.benchmark(self.model, len(pixels), data_dir=data, device=device, eps=_EPS)
+                )
+        suite = importlib.import_module("pyautoattack").AutoAttack(self.model, eps=_EPS, device=device)
+        found = suite.run_standard_evaluation(x := pixels / 255, self.y, batch_size=32)[0]
+        with torch.no_grad():
+            logits = (torch.cat([self.model(part) for part in each.split(32)]) for each in (x, found))
+            return torch.stack([(each.argmax(1) == self.y).float().mean() for each in logits]).cpu()
 
     def call(self, attack: "Attack") -> None:
         self._nudge = 1 / self._nudge
@@ -118,6 +139,7 @@ _QUICK = {
 CASES = _QUICK | {
     "AutoAttack": _attack_case(_torchattack("AutoAttack"), False, one_round=True),
     "official-AutoAttack": _attack_case(_User.official_autoattack, False, one_round=True),
+    "benchmark": _attack_case(_User.benchmark, False, one_round=True),
 }
 
 

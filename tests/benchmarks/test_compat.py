@@ -13,7 +13,7 @@ from tests.compat.conftest import required
 @pytest.fixture(autouse=True)
 def _tiny(monkeypatch):
     def make(name, samples, device):
-        model, x = nn.Sequential(nn.Flatten(), nn.Linear(108, 10)), torch.rand(samples, 3, 6, 6)
+        model, x = nn.Sequential(nn.Flatten(), nn.Linear(3072, 10)), torch.rand(samples, 3, 32, 32)
         return model, x, model(x).argmax(1)
 
     monkeypatch.setattr(made_up, "make", make)
@@ -31,6 +31,13 @@ def test_each_stand_in_is_timed_beside_its_original(every, tmp_path, capsys):
         original, ours = (entry["ms"]["q50"] for entry in result["scopes"][0]["contenders"])
         assert result["targets"][0]["value"] == original / ours
     assert "Original, ms" in capsys.readouterr().out
+
+
+def test_both_sides_of_the_robustbench_case_give_the_same_accuracies(short_reference):
+    model, x, y = made_up.make("", 4, "cpu")
+    y[0] = (y[0] + 1) % 10
+    for ours in (True, False):
+        assert compat._User(ours, model.eval(), x, y).benchmark().tolist() == [0.75, 0]
 
 
 def test_a_side_that_fails_gets_no_speed_up(monkeypatch, capsys):
