@@ -76,6 +76,7 @@ class Judge:
         self.shape = ends.shape[1:]
         tensors = list(float_tensors(model).values())
         self.device = device_of(model, x)
+        self._is_recurrent = any(isinstance(module, nn.RNNBase) for module in model.modules())
         self.dtype = torch.promote_types((tensors[0] if tensors else ends).dtype, torch.float32)
         with torch.inference_mode(False):
             # Autograd cannot go through tensors that were made in inference mode.
@@ -111,7 +112,9 @@ class Judge:
         return torch.empty_like(chosen, dtype=self.dtype, memory_format=self.layout).copy_(chosen)
 
     def forward(self, images: Tensor) -> Tensor:
-        return logits_of(self.model(images)).to(self.dtype)
+        # cuDNN's recurrent layers have no backward pass in eval mode.
+        with cudnn_switch("enabled", False) if self._is_recurrent else contextlib.nullcontext():
+            return logits_of(self.model(images)).to(self.dtype)
 
     def logits(self, images: Tensor, batch_size: int) -> Tensor:
         """On the CPU. A GPU is not waited for until all batches are queued."""

@@ -9,7 +9,10 @@ from torch import nn
 
 import fastcore_at as fat
 from fastcore_at import compat
+from fastcore_at.attacks import Threat
+from fastcore_at.attacks.apgd import APGD
 from fastcore_at.evaluation import oracles
+from fastcore_at.evaluation.suites import Plan
 from fastcore_at.models.checkpoint import read_tensors, write_tensors
 from tests.evaluation.support import LinearTask, Wrapped
 from tests.evaluation.test_slots import assert_same_findings, in_float64
@@ -84,6 +87,21 @@ def test_a_wrapped_model_gets_its_true_score(wrap):
     task = LinearTask(count=20)
     result = task.evaluate("pgd-20", wrap(task.model))
     assert torch.equal(result.correct["pgd-20"], task.robust) and not result.warnings
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_a_recurrent_model_is_attacked_by_its_gradient(device):
+    def forward(layer, x):
+        logits = layer(x[:, 0] - 0.5)[0][:, -1]
+        # As cuDNN would, on a GPU.
+        return logits.detach() if torch.backends.cudnn.enabled else logits
+
+    model, x = (
+        Wrapped(nn.GRU(4, 3, bias=False, batch_first=True), forward).to(device),
+        torch.rand(20, 1, 4, 4, device=device),
+    )
+    result = fat.evaluate(model, x, model(x).argmax(1), "fgsm", eps=0.5)
+    assert result.accuracy["fgsm"] < 50 and not result.warnings and torch.backends.cudnn.enabled
 
 
 @pytest.mark.parametrize("dtype", [np.uint8, np.uint16, np.int32, np.uint64, bool])
@@ -169,3 +187,17 @@ def test_damaged_progress_is_refused_and_kept(tmp_path):
         with pytest.raises(fat.InputError, match="progress is damaged"):
             task.evaluate("fgsm", resume=path, keep_examples=True)
         assert path.read_bytes() == content
+
+
+def test_attack_pgd_keeps_a_perturbation_that_makes_the_output_nan():
+    task = LinearTask(count=30)
+    x, y = task.x[chosen := task.clean & (task.y == 0)], task.y[chosen]
+    model = Wrapped(task.model, when_wrong(torch.nan))
+    delta = compat.attack_pgd(model, x, y, task.eps, task.eps / 4, 20, 2, "l_inf", normalize=None)
+    assert torch.equal(model(x + delta).isfinite().all(1), task.robust[chosen])
+
+
+def test_progress_under_another_halving_rule_is_not_taken_up():
+    threat = Threat(0.1)
+    labels = [Plan("apgd-ce", APGD(threat, rising_share=share)).label for share in (0.75, 0.5)]
+    assert labels == ["apgd-ce 100 1 0 None", "apgd-ce 100 1 0 None 0.5"]

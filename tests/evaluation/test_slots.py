@@ -17,7 +17,7 @@ from fastcore_at.engine.network import ModelNetwork
 from fastcore_at.evaluation import oracles, pool
 from fastcore_at.evaluation.evaluator import Evaluator
 from fastcore_at.evaluation.judge import Judge
-from fastcore_at.evaluation.ledger import Ledger
+from fastcore_at.evaluation.ledger import Ledger, Record
 from fastcore_at.evaluation.protocol import read_protocol
 from fastcore_at.evaluation.suites import plans_for
 from fastcore_at.kernels import launch
@@ -74,6 +74,17 @@ def test_a_broken_sample_leaves_its_slot_to_another():
     robust, broken = int(task.robust.sum()), int((task.clean & ~task.robust).sum())
     assert 51 * robust < sum(sizes) < 51 * robust + 10 * broken
     assert sum(size < 8 for size in sizes) <= 52
+
+
+def test_the_hosts_work_grows_no_faster_than_the_samples(monkeypatch):
+    looked_at, real = [], Record.is_open
+    monkeypatch.setattr(Record, "is_open", lambda *given: looked_at.append(real(*given)) or looked_at[-1])
+    work = []
+    for count in (100, 400):
+        looked_at.clear()
+        LinearTask(count=count).evaluate("pgd-2", batch_size=8, restarts=2)
+        work.append(sum(each.size for each in looked_at))
+    assert 0 < work[1] < 6 * work[0]
 
 
 @pytest.mark.parametrize("norm", ["linf", "l2"])
