@@ -179,8 +179,9 @@ def test_absurd_tensors_are_refused(head, cause, file, state):
     ids=str,
 )
 def test_a_small_file_cannot_name_a_huge_model(claim, file, state):
-    import torchvision  # noqa: F401
-
+    if library := claim.get("model", "").rpartition(":")[0]:
+        # Before the memory is capped.
+        pytest.importorskip(library)
     save_checkpoint(file, state, dataclasses.replace(CARD, **claim))
     assert_refused(file, "far more weights|damaged", model=None)
 
