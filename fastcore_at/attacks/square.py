@@ -9,7 +9,7 @@ from torch import Tensor
 
 from fastcore_at.attacks.draws import signs, uniform
 from fastcore_at.attacks.oracle import Oracle, lengths
-from fastcore_at.attacks.search import Attack, Slots, choose
+from fastcore_at.attacks.search import Attack, Slots, choose, choose_points
 from fastcore_at.kernels.layout import per_sample
 from fastcore_at.kernels.perturb import Norm
 
@@ -47,7 +47,7 @@ class Square(Attack[SquareSlots]):
     def _iterate(self, slots: SquareSlots, oracle: Oracle) -> None:
         margin = self._observe(slots, oracle.logits(slots.point))
         better = margin < slots.best_margin
-        choose(better, slots.point, slots.best)
+        choose_points(better, slots.point, slots.best)
         choose(better, margin, slots.best_margin)
 
         x, best = _planes(slots.x), _planes(slots.best)
@@ -121,14 +121,14 @@ def _sides(height: int, width: int, norm: Norm) -> list[int]:
 @functools.cache
 def _schedule(steps: int, height: int, width: int, norm: Norm, device: torch.device) -> tuple[Tensor, Tensor]:
     """By query, the side and the number of halvings. Never freed, since graphs read them."""
-    phases = torch.bucketize(torch.arange(steps + 1), torch.tensor(_HALVINGS))
-    return torch.tensor(_sides(height, width, norm))[phases].to(device), phases.to(device)
+    phases = torch.bucketize(torch.arange(steps + 1, device="cpu"), torch.tensor(_HALVINGS, device="cpu"))
+    return torch.tensor(_sides(height, width, norm), device="cpu")[phases].to(device), phases.to(device)
 
 
 def _peak(rows: int, columns: int) -> Tensor:
     """Of length 1, and falling away from the centre ring by ring."""
-    down, across = ((torch.arange(size) - size // 2).abs() for size in (rows, columns))
-    rings = torch.arange(1, max(rows, columns) // 2 + 2, dtype=torch.float64)
+    down, across = ((torch.arange(size, device="cpu") - size // 2).abs() for size in (rows, columns))
+    rings = torch.arange(1, max(rows, columns) // 2 + 2, dtype=torch.float64, device="cpu")
     peak = (rings**-2).flip(0).cumsum(0).flip(0)[torch.maximum(down[:, None], across)]
     return peak / peak.norm()
 
