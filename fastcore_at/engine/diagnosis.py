@@ -12,6 +12,7 @@ from fastcore_at.engine.step import make_step
 from fastcore_at.kernels import fallback
 from fastcore_at.kernels.operator import runs_triton
 from fastcore_at.models import build_model
+from fastcore_at.options import plain_name
 
 
 @dataclass(frozen=True)
@@ -22,6 +23,7 @@ class Finding:
 
 
 def diagnose(device: torch.device, model_name: str = "resnet8", image_size: int = 32) -> Iterator[Finding]:
+    model_name = plain_name(model_name)
     yield Finding("versions", f"torch {torch.__version__}, Triton {triton.__version__}")
     cpu = f"CPU, {torch.get_num_threads()} threads"
     yield Finding("device", torch.cuda.get_device_name(device) if device.type == "cuda" else cpu)

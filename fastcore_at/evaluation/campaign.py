@@ -10,13 +10,13 @@ from torch import Tensor
 from fastcore_at.attacks.draws import sample_keys
 from fastcore_at.attacks.losses import margins, ranked_targets
 from fastcore_at.attacks.search import Slots, choose
+from fastcore_at.errors import is_out_of_memory
 from fastcore_at.evaluation.judge import Judge
 from fastcore_at.evaluation.ledger import Ledger
 from fastcore_at.evaluation.oracles import Surrogate
 from fastcore_at.evaluation.pool import IDLE, Pool, Searcher
 from fastcore_at.evaluation.suites import Plan
 from fastcore_at.kernels.fallback import abandon
-from fastcore_at.models.modules import is_out_of_memory
 
 Report = Callable[[int, int, int], None]
 """Takes the work done, the work in all, and the survivors."""

@@ -18,7 +18,7 @@ from fastcore_at.attacks.oracle import Oracle, lengths
 from fastcore_at.engine.host_state import describe
 from fastcore_at.engine.precision import DTYPES
 from fastcore_at.engine.ranks import ALONE, Ranks
-from fastcore_at.errors import FastcoreError
+from fastcore_at.errors import FastcoreError, is_out_of_memory
 from fastcore_at.evaluation import oracles, reference
 from fastcore_at.evaluation.campaign import Campaign, Report
 from fastcore_at.evaluation.judge import SMALLEST_BATCH, Judge
@@ -29,7 +29,6 @@ from fastcore_at.evaluation.pool import Searcher
 from fastcore_at.evaluation.protocol import Protocol
 from fastcore_at.evaluation.results import Evaluation, Examples, Progress, Stage
 from fastcore_at.evaluation.suites import Plan, plans_for, target_count, title_of
-from fastcore_at.models.modules import is_out_of_memory
 
 logger = logging.getLogger("fastcore_at")
 
@@ -182,7 +181,7 @@ class Evaluator:
     def _current_searchers(self) -> tuple[Searcher | None, Searcher]:
         """The fast and the exact one. New ones, after a change to the model that a graph would miss."""
         judge = self.judge
-        key = describe(judge.model), *(parameter.data_ptr() for parameter in judge.model.parameters())
+        key = describe(judge.model)
         if key not in self._searchers:
             oracle = (oracles.Gradientless if self._gradient_fault else Oracle)(judge.forward)
             if not self._gradient_fault:

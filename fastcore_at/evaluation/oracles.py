@@ -12,10 +12,10 @@ from fastcore_at.attacks.oracle import OfLogits, Oracle
 from fastcore_at.engine.fusion import Fuser
 from fastcore_at.engine.network import ModelNetwork
 from fastcore_at.engine.precision import choose_precision
+from fastcore_at.errors import is_out_of_memory
 from fastcore_at.evaluation.folding import FoldedModel, fold
 from fastcore_at.evaluation.judge import Judge
 from fastcore_at.evaluation.protocol import Precision
-from fastcore_at.models.modules import is_out_of_memory
 
 _CIFAR_VALUES = 3 * 32 * 32
 # At that size: what a CPU takes without faulting in fresh pages at each pass, and what fills a GPU.

@@ -13,11 +13,10 @@ from torch import Tensor, nn
 
 from fastcore_at.attacks import Threat
 from fastcore_at.attacks.losses import DLR_CLASSES
-from fastcore_at.errors import FastcoreError, InputError
+from fastcore_at.errors import FastcoreError, InputError, is_out_of_memory
 from fastcore_at.evaluation.names import STANDARD
 from fastcore_at.evaluation.recording import frozen
 from fastcore_at.evaluation.suites import target_count
-from fastcore_at.models.modules import is_out_of_memory
 
 OFFICIAL, REPACKAGED = "autoattack", "pyautoattack"
 

@@ -20,8 +20,8 @@ from torch import Tensor, nn
 from fastcore_at import plugins
 from fastcore_at.errors import InputError
 from fastcore_at.files import check_version, replacing, require
+from fastcore_at.models.names import is_factory
 from fastcore_at.models.normalization import Normalization
-from fastcore_at.models.zoo import is_factory
 from fastcore_at.options import Count, NonNegative, Positive
 
 FORMAT_VERSION = 1

@@ -7,11 +7,10 @@ from pathlib import Path
 import torch
 from torch import nn
 
-from fastcore_at.errors import InputError
+from fastcore_at.errors import InputError, is_out_of_memory
 from fastcore_at.files import replacing
 from fastcore_at.models.checkpoint import find_checkpoint, is_ours
 from fastcore_at.models.loading import open_checkpoint
-from fastcore_at.models.modules import is_out_of_memory
 
 # The trace would specialise on a batch of one.
 _TRACED_BATCH = 2

@@ -11,8 +11,7 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
-from fastcore_at.errors import InputError
-from fastcore_at.models.modules import is_out_of_memory
+from fastcore_at.errors import InputError, is_out_of_memory
 
 # Training scripts store these beside the weights. They are skipped, never built.
 _BYSTANDERS = (

@@ -19,6 +19,7 @@ from fastcore_at.models.foreign import read_weights
 from fastcore_at.models.matching import State, TooLargeError, build_for, fitting_models, misfits, renamed
 from fastcore_at.models.normalization import Normalization, Numbers, choose_normalization
 from fastcore_at.models.plausibility import check_plausible
+from fastcore_at.options import plain_name
 
 logger = logging.getLogger("fastcore_at")
 
@@ -91,6 +92,7 @@ def open_checkpoint(
     if isinstance(model, nn.Module):
         network, name = model, OWN_MODULE
     else:
+        model = plain_name(model)
         sizes = (card.num_classes, card.shape[0]) if card else ()
         try:
             network, name = build_for(state, model, *sizes), model

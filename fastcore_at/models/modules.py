@@ -48,8 +48,3 @@ def logits_of(output: Any) -> Tensor:
         found = f"shape {tuple(output.shape)}" if isinstance(output, Tensor) else type(output).__name__
         raise InputError(f"The model must return logits of shape (batch, classes), but returned {found}.")
     return output
-
-
-def is_out_of_memory(error: BaseException) -> bool:
-    """PyTorch's CPU allocator raises a plain RuntimeError."""
-    return isinstance(error, torch.OutOfMemoryError | MemoryError) or "can't allocate memory" in str(error)

@@ -9,10 +9,10 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor, nn
 
-from fastcore_at.errors import InputError
+from fastcore_at.errors import InputError, is_out_of_memory
 from fastcore_at.loaders import stratified_order
 from fastcore_at.models.matching import build_for, fitting_models
-from fastcore_at.models.modules import is_out_of_memory, logits_of
+from fastcore_at.models.modules import logits_of
 from fastcore_at.models.names import BUILT_IN
 from fastcore_at.models.normalization import NORMALIZATIONS, Normalization
 

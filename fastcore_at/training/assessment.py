@@ -14,8 +14,8 @@ from fastcore_at.engine.launcher import joined, own_device
 from fastcore_at.engine.ranks import Ranks
 from fastcore_at.errors import InputError, if_memory_runs_out
 from fastcore_at.evaluation import Progress, attack_names, evaluate, reference
+from fastcore_at.evaluation.names import REFERENCE
 from fastcore_at.evaluation.protocol import Protocol, read_protocol
-from fastcore_at.evaluation.suites import REFERENCE
 from fastcore_at.models.checkpoint import Card
 from fastcore_at.options import convert_all, option_types
 from fastcore_at.training import results

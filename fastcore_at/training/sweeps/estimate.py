@@ -5,8 +5,9 @@ import statistics
 import time
 from collections.abc import Sequence
 
+from fastcore_at.evaluation.names import REFERENCE
 from fastcore_at.evaluation.protocol import read_protocol
-from fastcore_at.evaluation.suites import REFERENCE, plans_for
+from fastcore_at.evaluation.suites import plans_for
 from fastcore_at.reporting.manifest import CHECKPOINTS, Scoring
 from fastcore_at.training.sweeps.checks import Preview
 from fastcore_at.training.sweeps.plan import Task

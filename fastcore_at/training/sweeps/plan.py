@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from fastcore_at.errors import InputError
-from fastcore_at.models.zoo import is_factory
+from fastcore_at.models.names import is_factory
 from fastcore_at.reporting.manifest import Cell, Manifest, Row
 from fastcore_at.training.folder import Run, stored_config
 from fastcore_at.training.gathering import open_manifest

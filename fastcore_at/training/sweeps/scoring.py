@@ -8,8 +8,8 @@ from typing import Any
 from fastcore_at.attacks import DEFAULT_EPS
 from fastcore_at.errors import InputError
 from fastcore_at.evaluation import attack_names, reference
+from fastcore_at.evaluation.names import REFERENCE
 from fastcore_at.evaluation.protocol import read_protocol
-from fastcore_at.evaluation.suites import REFERENCE
 from fastcore_at.options import Count, convert
 from fastcore_at.reporting.manifest import Scoring
 from fastcore_at.training.sweeps.checks import Preview

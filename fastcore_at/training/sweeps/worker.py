@@ -21,7 +21,7 @@ import torch
 from fastcore_at import heap
 from fastcore_at.engine.metrics import Metrics
 from fastcore_at.errors import FastcoreError, describe
-from fastcore_at.models.zoo import is_factory
+from fastcore_at.models.names import is_factory
 from fastcore_at.reporting.manifest import CHECKPOINTS
 from fastcore_at.training.assessment import assess
 from fastcore_at.training.folder import Run
