@@ -36,6 +36,7 @@ def command(
             "torchvision:NAME, timm:NAME or MODULE:FACTORY.  [default: resnet18]"
         ),
     ] = None,
+    image_size: Annotated[int | None, Option(help="Resize and crop the images to this square.")] = None,
     eps: Annotated[Text, Option(help="In the units of [0, 1] pixels, such as 8/255.")] = None,
     norm: Annotated[Text, Option(help="linf or l2.")] = None,
     epochs: int | None = None,

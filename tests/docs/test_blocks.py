@@ -22,7 +22,7 @@ from tests.docs.pages import PAGES, ROOT, blocks
 from tests.support.tiny import sgd
 
 SHORT = {"epochs": 1, "model": "resnet8", "batch_size": 64, "device": "cpu"}
-_SHORT = [word for key, value in SHORT.items() for word in (f"--{key.replace('_', '-')}", str(value))]
+_SHORT = ["--epochs", "1", "--batch-size", "64", "--device", "cpu"]
 # The last of two options wins. Every attack breaks every image at once with such an eps.
 SHRINK = {
     "train": _SHORT,
@@ -88,7 +88,7 @@ def names(made, tmp_path, monkeypatch):
     monkeypatch.setenv("FASTCORE_AT_DATA", str(tmp_path / "cache"))
     for name in ("train", "sweep"):
         whole = getattr(fat, name)
-        monkeypatch.setattr(fat, name, lambda *given, _whole=whole, **more: _whole(*given, **more | SHORT))
+        monkeypatch.setattr(fat, name, lambda *given, _whole=whole, **more: _whole(*given, **SHORT | more))
     test = fat.loaders.read_source("cifar10", "test")
     x, y = torch.from_numpy(test.images).permute(0, 3, 1, 2) / 255, torch.from_numpy(test.labels)
     model = nn.Sequential(nn.Flatten(), nn.Linear(3 * 32 * 32, 10))
@@ -127,8 +127,9 @@ def run_ours(words, monkeypatch):
         with monkeypatch.context() as patch, pytest.raises(Stop):
             patch.setattr(f"fastcore_at.{homes[words[0]]}", stop)
             main(words)
+    model = ["--model", "resnet8"] if words[0] in ("train", "sweep") and "--model" not in words else []
     with pytest.raises(SystemExit) as end:
-        main([*words, *SHRINK.get(words[0], [])])
+        main([*words, *model, *SHRINK.get(words[0], [])])
     assert end.value.code in (0, None), (words, end.value.code)
 
 
@@ -165,6 +166,9 @@ def test_the_pages_blocks_run(page, names, made, monkeypatch):
             for line in code.splitlines():
                 provide(line, made)
                 run_line(line, monkeypatch)
+        elif file := re.match(r"# (\w+\.py)\n", code):
+            Path(file[1]).write_text(code)
+            importlib.invalidate_caches()
         elif language == "python":
             provide(code, made)
             exec(compile(code, page, "exec"), names)

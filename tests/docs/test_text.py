@@ -43,5 +43,11 @@ def test_commands_in_sentences_have_such_options(page):
         assert {word for word in words if word.startswith("--")} <= options, line
 
 
+def test_named_tests_exist():
+    written = "".join(path.read_text() for path in ROOT.glob("tests/**/test_*.py"))
+    named = {name for page in PAGES for name in re.findall(r"`(test_\w+)`", prose(page))}
+    assert named and not {name for name in named if f"def {name}(" not in written}
+
+
 def test_the_readme_leads_to_every_page():
     assert set(re.findall(r"\((docs/[\w-]+\.md)", PAGES["README.md"])) == PAGES.keys() - {"README.md"}
