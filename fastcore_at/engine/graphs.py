@@ -35,7 +35,10 @@ class CudaGraphs:
     @functools.cached_property
     def _stream(self) -> torch.cuda.Stream:
         """One that no other live graphs are on, or the first to go would free the others' workspace."""
-        for _ in range(_POOLED_STREAMS):
+        for turn in range(2 * _POOLED_STREAMS):
+            if turn == _POOLED_STREAMS:
+                # An owner may be garbage, as when a model held its own loss. Python seldom looks for that.
+                gc.collect()
             if _owners.setdefault(stream := torch.cuda.Stream(self._device), self) is self:
                 return stream
         raise FastPathError(f"all {_POOLED_STREAMS} streams hold other graphs")

@@ -139,6 +139,11 @@ def test_passing_graphs_never_take_the_stream_of_lasting_ones(monkeypatch):
     assert all(graphs.has_stream() for graphs in others)
     with pytest.raises(FastPathError, match="too many other models"):
         capture(print, [], torch.nn.Identity(), CudaGraphs(DEVICE))
+    # Now they are garbage, which only the collector can free.
+    others.append(others)
+    with module._without_collector():
+        del others
+        assert CudaGraphs(DEVICE).has_stream()
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
