@@ -1,6 +1,6 @@
 """Attack steps, fused with the projection onto the eps ball and the [0, 1] box."""
 
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 import triton
@@ -23,6 +23,8 @@ Norm = Literal["linf", "l2"]
 Amount = float | Tensor
 """One number for the batch, or a tensor on the images' device with one value or one for each sample."""
 
+SMALL_AMOUNT = 0.01
+"""Stands in for a distance of 0 in a proof."""
 _TINY = tl.constexpr(1e-30)
 
 
@@ -207,6 +209,17 @@ def _amounts(number: float, values: Tensor | None) -> tuple[float, Tensor | None
     return number, values, 0 if values is None else values.stride(0)
 
 
+def _exercised(*args: Any) -> list[Any]:
+    """A step or an eps of 0, as at the start of a ramp, would pass a body that never moves."""
+
+    def telling(number: float, values: Tensor | None) -> tuple[float, Tensor | None]:
+        if values is not None and not values.any():
+            values = values.new_empty_strided(values.shape, values.stride()).fill_(SMALL_AMOUNT)
+        return number or SMALL_AMOUNT, values
+
+    return [*args[:3], *telling(*args[3:5]), *telling(*args[5:7]), args[7]]
+
+
 def _operator(norm: Norm) -> Operator[..., Tensor]:
     move = _move_in_linf if norm == "linf" else _move_in_l2
 
@@ -260,6 +273,7 @@ def _operator(norm: Norm) -> Operator[..., Tensor]:
         triton=on_triton,
         fake=lambda point, gradient, x, *_: torch.empty_like(x),
         accepts=lambda point, gradient, x, *_: x.numel() > 0 and walkable(x, point, gradient),
+        exercised=_exercised,
     )
 
 

@@ -10,7 +10,7 @@ from torch import Tensor
 from fastcore_at.kernels.launch import launch
 from fastcore_at.kernels.layout import as_images, is_dense
 from fastcore_at.kernels.operator import Operator
-from fastcore_at.kernels.perturb import clip
+from fastcore_at.kernels.perturb import SMALL_AMOUNT, clip
 from fastcore_at.kernels.philox import checked_key, repays_numba, words, words_reference
 
 _TURN = tl.constexpr(2 * math.pi)
@@ -143,5 +143,6 @@ _operator = Operator(
     triton=_on_triton,
     fake=lambda x, *_: torch.empty_like(x),
     accepts=lambda x, *_: is_dense(x),
+    exercised=lambda *args: (*args[:4], args[4] or SMALL_AMOUNT, args[5]),
     host=lambda x, *_: _on_host if repays_numba(x.numel()) else None,
 )

@@ -8,7 +8,15 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from fastcore_at.kernels import gather_batch, launch, lipschitz_ratio, plane_step, sgd_average, uniform_init
+from fastcore_at.kernels import (
+    gather_batch,
+    launch,
+    lipschitz_ratio,
+    plane_step,
+    sgd_average,
+    sign_step,
+    uniform_init,
+)
 from fastcore_at.kernels.fallback import FastPathError
 from fastcore_at.kernels.operator import OPERATORS, Operator
 from fastcore_at.kernels.proof import full_precision, prove
@@ -70,6 +78,19 @@ def test_a_rate_of_zero_does_not_hide_a_broken_optimiser(device, monkeypatch):
     weights, gradient, velocity = torch.zeros(3, 77, device=device)
     with pytest.raises(FastPathError, match="errs by"):
         sgd_average(weights, gradient, velocity, weights.new_zeros(3))
+
+
+@pytest.mark.triton
+@pytest.mark.parametrize("zero", ["step", "steps", "eps", "epsilons", "scale"])
+def test_a_distance_of_zero_does_not_hide_a_body_that_never_moves(zero, device, monkeypatch):
+    operator = OPERATORS["random_start" if zero == "scale" else "linf_step"]
+    monkeypatch.setattr(operator, "triton", lambda point, *_: point.clone())
+    monkeypatch.setattr(operator, "_trusted", {})
+    x = torch.rand(3, 13, device=device)
+    amount = x.new_zeros(()) if zero in ("steps", "epsilons") else 0.0
+    step, eps = (amount, 0.1) if zero.startswith("step") else (0.1, amount)
+    with pytest.raises(FastPathError, match="errs by"):
+        uniform_init(x, 0.0) if zero == "scale" else sign_step(x, x - 0.5, x, step, eps)
 
 
 @pytest.mark.triton
