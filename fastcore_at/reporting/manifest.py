@@ -6,8 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
-from fastcore_at.errors import InputError
-from fastcore_at.files import check_version, write_text
+from fastcore_at.files import check_version, parsing, require, write_text
 
 FORMAT_VERSION = 1
 MANIFEST = "sweep.json"
@@ -78,20 +77,15 @@ class Manifest:
 
 
 def read_manifest(folder: Path) -> Manifest | None:
-    if not (path := folder / MANIFEST).is_file():
+    if not (path := folder / MANIFEST).exists():
         return None
-    try:
+    with parsing(path, "a sweep's manifest", "Delete it and run the sweep again: finished runs are kept."):
         stored = json.loads(path.read_text(encoding="utf-8"))
         check_version(path, stored.pop("format_version"), FORMAT_VERSION)
         rows = [_row(row) for row in stored["rows"]]
-        return Manifest(**stored | {"scoring": Scoring(**stored["scoring"]), "rows": rows})
-    except InputError:
-        raise
-    except (ValueError, KeyError, TypeError, AttributeError):
-        raise InputError(
-            f"{path} is not a sweep's manifest. If it is damaged, delete it and run the sweep again: "
-            "finished runs are kept."
-        ) from None
+        manifest = Manifest(**stored | {"scoring": Scoring(**stored["scoring"]), "rows": rows})
+        require(manifest, Manifest)
+    return manifest
 
 
 def _row(stored: dict[str, Any]) -> Row:

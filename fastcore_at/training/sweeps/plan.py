@@ -9,9 +9,8 @@ from typing import Any
 
 from fastcore_at.errors import InputError
 from fastcore_at.models.names import is_factory
-from fastcore_at.reporting.manifest import Cell, Manifest, Row
+from fastcore_at.reporting.manifest import Cell, Manifest, Row, read_manifest
 from fastcore_at.training.folder import Run, stored_config
-from fastcore_at.training.gathering import open_manifest
 from fastcore_at.training.recipes import Recipe
 from fastcore_at.training.request import over_recipe
 from fastcore_at.training.settings import INCIDENTAL, SOURCE_KEYS
@@ -50,7 +49,7 @@ class Planner:
         self._folder, self._recipe, self._say = folder, recipe, say
         self._checker = Checker()
         self._previews: dict[str, Preview] = {}
-        self._stored = stored = open_manifest(folder)
+        self._stored = stored = read_manifest(folder)
         self._rows = {row.label: row for row in stored.rows} if stored else {}
         for row in self._rows.values():
             for cell in row.cells:
