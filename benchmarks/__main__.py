@@ -4,8 +4,6 @@ import argparse
 import importlib
 import os
 import sys
-from pathlib import Path
-from typing import Any
 
 _COMMANDS = {
     "kernels": "each kernel against eager PyTorch and torch.compile",
@@ -20,21 +18,6 @@ _COMMANDS = {
 }
 
 
-def _ledger(argv: list[str]) -> None:
-    import torch
-
-    from benchmarks import ledger
-    from benchmarks.report import Report
-
-    parser = argparse.ArgumentParser(add_help=False)
-    parser.add_argument("--json", type=Path)
-    options, rest = parser.parse_known_args(argv)
-    counts = ledger.main(rest)
-    report = Report("ledger", argv, torch.device("cpu"), options.json)
-    report.add(counts)
-    report.finish()
-
-
 def main(argv: list[str]) -> int:
     """The exit status is 1 if anything failed to run. A missed target is a result, not a failure."""
     parser = argparse.ArgumentParser(
@@ -46,8 +29,7 @@ def main(argv: list[str]) -> int:
     command = parser.parse_args(argv[:1]).command
     # A silent fall back to a slower path would be timed under the fast one's name.
     os.environ["FASTCORE_AT_STRICT"] = "1"
-    run: Any = _ledger if command == "ledger" else importlib.import_module(f"benchmarks.{command}").main
-    if (report := run(argv[1:])) is None:
+    if (report := importlib.import_module(f"benchmarks.{command}").main(argv[1:])) is None:
         return 0
 
     from benchmarks.report import failures

@@ -44,9 +44,14 @@ def _device(name: str) -> torch.device:
     return torch.device("cuda", 0) if name == "cuda" else torch.device("cpu")
 
 
-def report_parser(benchmark: str, description: str | None) -> argparse.ArgumentParser:
+def json_parser(benchmark: str, description: str | None) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog=f"python -m benchmarks {benchmark}", description=description)
     parser.add_argument("--json", type=Path, metavar="FILE", help="also write the results here")
+    return parser
+
+
+def report_parser(benchmark: str, description: str | None) -> argparse.ArgumentParser:
+    parser = json_parser(benchmark, description)
     parser.add_argument("--device", type=_device, default="cuda" if torch.cuda.is_available() else "cpu")
     return parser
 

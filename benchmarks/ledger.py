@@ -7,7 +7,6 @@ A method with occasional steps is counted at its usual one, and Free at all the 
 attack is counted, on both sides, at the batch sizes that its expected step counts give.
 """
 
-import argparse
 import contextlib
 import statistics
 from collections import defaultdict
@@ -21,10 +20,11 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map_only
 from torch.utils.flop_counter import flop_registry
 
-from benchmarks.arguments import add_names
+from benchmarks.arguments import add_names, json_parser
 from benchmarks.extent import BATCHES_PER_EPOCH, EPOCHS, STEADY_BATCH, steady_options
+from benchmarks.report import Entry, Report
 from benchmarks.stock.step import make_sgd
-from benchmarks.tables import Table
+from benchmarks.tables import Table, count_cells
 from benchmarks.targets import sorted_attack_target
 from fastcore_at.attacks import Noise
 from fastcore_at.engine.network import ModelNetwork
@@ -248,15 +248,10 @@ def _summary(count: Count) -> dict[str, float]:
     }
 
 
-def _print(title: str, rows: dict[str, dict[str, Any]]) -> None:
-    cells = [[name, f"{r['launches']:,}", f"{r['tflop']:.2f}", f"{r['gb']:.2f}"] for name, r in rows.items()]
-    print(Table(title, ["", "Launches", "TFLOP", "GB"], cells).plain(), end="\n\n")
-
-
-def main(argv: list[str]) -> dict[str, Any]:
+def main(argv: list[str]) -> Entry:
     cases: dict[str, Case] = {name: (name, {}, False) for name in METHODS}
     cases |= VARIANTS
-    parser = argparse.ArgumentParser(prog="python -m benchmarks ledger", description=__doc__)
+    parser = json_parser("ledger", __doc__)
     add_names(parser, "--methods", cases)
     parser.add_argument("--model", default="resnet18")
     parser.add_argument("--batch-size", type=int, default=128)
@@ -276,12 +271,11 @@ def main(argv: list[str]) -> dict[str, Any]:
         }
         results[name] = {"ours": _summary(ours.total()), "stock": _summary(stock.total()), "kernels": kernels}
         if options.kernels:
-            _print(name, kernels)
-    rows = {f"{name}, {side}": result[side] for name, result in results.items() for side in ("ours", "stock")}
-    _print(f"{options.model}, batch {options.batch_size}: counts, not timings", rows)
+            rows = [[key, *count_cells(count)] for key, count in kernels.items()]
+            print(Table(name, ["", "Launches", "TFLOP", "GB"], rows).plain(), end="\n\n")
     convolutions = "cudnn" if options.cudnn else "triton"
     targets = [sorted_attack_target(sorted_attack_excess(*setting))] if "las-at" in results else []
-    for target in targets:
-        print(f"{target['target']}: {target['value']:.3f}, {'met' if target['met'] else 'missed'}")
     found = {"name": "ledger", "convolutions": convolutions, "methods": results, "targets": targets}
-    return dict(zip(("model", "batch_size", "size"), setting, strict=True)) | found
+    report = Report("ledger", argv, torch.device("cpu"), options.json)
+    report.add(dict(zip(("model", "batch_size", "size"), setting, strict=True)) | found)
+    return report.finish()

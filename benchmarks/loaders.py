@@ -29,8 +29,8 @@ from fastcore_at.engine.options import EngineOptions, Extent
 from fastcore_at.kernels import make_key
 from fastcore_at.loaders import Data, open_source, pack
 from fastcore_at.loaders.feeds import open_feed
+from fastcore_at.loaders.machine import cores
 from fastcore_at.loaders.order import Order
-from fastcore_at.loaders.parallel import cores
 from fastcore_at.loaders.streaming.libraries import LIBRARIES
 from fastcore_at.loaders.training_feed import Augmentation, TrainingFeed
 from fastcore_at.methods import create_method
@@ -97,11 +97,6 @@ def _our_batches(case: _Case, loader: str, options: Namespace) -> Generator[obje
         yield from _steps(feed, as_graph([draw]) if options.device.type == "cuda" else draw)
 
 
-def _take(batches: Iterator[object], count: int) -> None:
-    for _ in range(count):
-        next(batches)
-
-
 def _race(starts: dict[str, Callable[[], Any]], options: Namespace, ready: int) -> dict[str, Entry]:
     """Seconds a batch. Each burst first uses up what was made ready while the others ran."""
     entries: dict[str, Entry] = {name: {"name": name} for name in starts}
@@ -111,7 +106,7 @@ def _race(starts: dict[str, Callable[[], Any]], options: Namespace, ready: int) 
             with recording_failure(entries[name]):
                 batches = stack.enter_context(contextlib.closing(start()))
                 next(batches)
-                actions[name] = functools.partial(_take, batches, 1)
+                actions[name] = functools.partial(next, batches)
 
         def settle(name: str) -> None:
             for _ in range(ready):

@@ -16,6 +16,7 @@ import torch
 import triton
 
 import fastcore_at
+from fastcore_at.files import write_text
 from fastcore_at.kernels.network import tuner
 from fastcore_at.training.usage import cpu_name, hardware_name
 
@@ -60,9 +61,7 @@ class Report:
         self.data["rejected_tilings"] = {form: str(error) for form, error in tuner.rejected.items()}
         if self._path is not None:
             self._path.parent.mkdir(parents=True, exist_ok=True)
-            unfinished = self._path.with_name(f"{self._path.name}.part")
-            unfinished.write_text(json.dumps(without_folders(self.data), indent=1) + "\n")
-            unfinished.replace(self._path)
+            write_text(self._path, json.dumps(without_folders(self.data), indent=1) + "\n")
 
 
 def without_folders(value: Any) -> Any:

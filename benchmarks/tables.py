@@ -110,15 +110,19 @@ def _profile_table(method: str, kernels: list[Entry]) -> Table:
     )
 
 
+def count_cells(count: Entry) -> list[str]:
+    return [f"{count['launches']:,}", f"{count['tflop']:.2f}", f"{count['gb']:.2f}"]
+
+
 def _ledger_tables(report: Entry) -> Iterator[Table]:
     for ledger in report["results"]:
         yield Table(
             f"{ledger['model']}, batch {ledger['batch_size']}: counts, not timings.",
             ["Method", "Step", "Launches", "TFLOP", "GB"],
             [
-                [name, side, f"{count['launches']:,}", f"{count['tflop']:.2f}", f"{count['gb']:.2f}"]
+                [name, side, *count_cells(sides[side])]
                 for name, sides in ledger["methods"].items()
-                for side, count in ((side, sides[side]) for side in ("ours", "stock"))
+                for side in ("ours", "stock")
             ],
         )
 

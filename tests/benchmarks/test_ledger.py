@@ -13,7 +13,7 @@ SORTED = ["cat", *(name for name, method in METHODS.items() if issubclass(method
 
 @pytest.fixture(scope="module")
 def counts():
-    results = ledger.main(["--methods", "law,pgd,pgd-eval"])
+    results = ledger.main(["--methods", "law,pgd,pgd-eval"])["results"][0]
     return json.loads(json.dumps(results))["methods"]
 
 
@@ -64,7 +64,7 @@ def test_a_sorted_attack_is_counted_near_its_mean_passes(name):
 
 
 def test_las_attacks_at_little_more_than_its_mean_step_count():
-    (target,) = ledger.main(["--methods", "las-at"])["targets"]
+    (target,) = ledger.main(["--methods", "las-at"])["results"][0]["targets"]
     assert target["met"] and 1 <= target["value"] <= 1.15
 
 
