@@ -32,9 +32,6 @@ class FAB(Attack[Slots]):
     def restart(self, x: Tensor, keys: Tensor) -> Tensor:
         return x + self.threat.eps / 2 * on_sphere(keys, x, self.threat.norm)
 
-    def _extended(self, common: Slots, keys: Tensor) -> Slots:
-        return common
-
     def _iterate(self, slots: Slots, oracle: Oracle) -> None:
         x, point, norm = slots.x, slots.point, self.threat.norm
         slope = self._slope(slots, oracle, TARGETED_MARGIN)

@@ -19,9 +19,6 @@ class PGD(Attack[Slots]):
     def start(self, x: Tensor, keys: Tensor) -> Tensor:
         return x + self.threat.eps * in_ball(keys, x, self.threat.norm) if self.random_start else x
 
-    def _extended(self, common: Slots, keys: Tensor) -> Slots:
-        return common
-
     def _iterate(self, slots: Slots, oracle: Oracle) -> None:
         slope = self._slope(slots, oracle, self.loss)
         self._observe(slots, slope.logits)

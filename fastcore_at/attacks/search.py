@@ -6,7 +6,7 @@ graph serves a whole attack, and a slot can be given to another sample between a
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
-from typing import Generic, TypeVar
+from typing import Generic, TypeVar, cast
 
 import torch
 from torch import Tensor
@@ -92,9 +92,9 @@ class Attack(ABC, Generic[S]):
         """The same for a run that repeats an earlier one."""
         return self.start(x, keys)
 
-    @abstractmethod
     def _extended(self, common: Slots, keys: Tensor) -> S:
-        """`common` with the attack's own state."""
+        """`common` with the attack's own state, if it has any."""
+        return cast(S, common)
 
     @abstractmethod
     def _iterate(self, slots: S, oracle: Oracle) -> None: ...

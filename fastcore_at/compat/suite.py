@@ -9,10 +9,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from fastcore_at.attacks import Threat, losses
+from fastcore_at.attacks import Threat
 from fastcore_at.attacks.apgd import APGD
-from fastcore_at.attacks.fab import FAB
-from fastcore_at.attacks.square import Square
 from fastcore_at.compat.cache import cached
 from fastcore_at.compat.precision import get_precision
 from fastcore_at.engine.inputs import check_types
@@ -23,7 +21,7 @@ from fastcore_at.evaluation.judge import Judge, device_of, unwrapped
 from fastcore_at.evaluation.ledger import open_ledger
 from fastcore_at.evaluation.protocol import Protocol, read_protocol
 from fastcore_at.evaluation.scoring import own_random_numbers, said
-from fastcore_at.evaluation.suites import Plan
+from fastcore_at.evaluation.suites import Plan, auto_attack_stage
 from fastcore_at.kernels.perturb import Norm
 from fastcore_at.kernels.proof import without_autocast
 from fastcore_at.models import Normalized
@@ -47,12 +45,8 @@ class Stage:
     def plan(self, threat: Threat, classes: int) -> Plan:
         if self.name == "apgd-dlr" and classes < 3:
             raise InputError(f"The DLR loss needs at least 3 classes, and the model has {classes}.")
-        if self.name in ("fab-t", "square"):
-            attack: FAB | Square | APGD = (FAB if self.name == "fab-t" else Square)(threat, self.steps)
-        else:
-            untargeted = {"apgd-ce": losses.CROSS_ENTROPY, "apgd-dlr": losses.DLR}
-            loss = untargeted.get(self.name) or losses.targeted_loss(classes)
-            attack = APGD(threat, self.steps, loss, self.rho)
+        share = {"rising_share": self.rho} if self.name.startswith("apgd") else {}
+        attack = auto_attack_stage(self.name, threat, classes, steps=self.steps, **share)
         return Plan(self.name, attack, self.restarts, min(self.targets, classes - 1))
 
 

@@ -7,7 +7,7 @@ from torch.nn import functional as F
 from fastcore_at.compat.arguments import LOWER_CASE_NORMS, count, images_for, number, pick, radius
 from fastcore_at.compat.ascent import Ascent, Direction, Given
 from fastcore_at.compat.runner import run
-from fastcore_at.engine.capture import generator_states
+from fastcore_at.engine.trials import generator_states
 from fastcore_at.kernels.perturb import Norm
 from fastcore_at.methods.network import at_least_fp32
 from fastcore_at.methods.trades import mart_additions

@@ -10,9 +10,9 @@ import torch
 from torch import Tensor, nn
 
 from fastcore_at.attacks import Threat
-from fastcore_at.engine.capture import generator_states, restore_generators
 from fastcore_at.engine.inputs import check_types
 from fastcore_at.engine.ranks import ALONE, Ranks
+from fastcore_at.engine.trials import generator_states, restore_generators
 from fastcore_at.evaluation import reference
 from fastcore_at.evaluation.evaluator import Evaluator, OnProgress
 from fastcore_at.evaluation.judge import Images, Judge, device_of

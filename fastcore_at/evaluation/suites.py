@@ -55,21 +55,20 @@ def target_count(classes: int) -> int:
     return min(_MOST_TARGETS, classes - 1)
 
 
+def auto_attack_stage(name: str, threat: Threat, classes: int, **sizes: Any) -> Attack[Any]:
+    """One of AutoAttack's attacks, at its standard sizes but for those given."""
+    if name in ("fab-t", "square"):
+        return (FAB if name == "fab-t" else Square)(threat, **sizes)
+    untargeted = {"apgd-ce": losses.CROSS_ENTROPY, "apgd-dlr": losses.DLR}
+    return APGD(threat, loss=untargeted.get(name) or losses.targeted_loss(classes), **sizes)
+
+
 def _plan(name: str, protocol: Protocol, classes: int, restarts: int) -> Plan:
-    threat = Threat(protocol.eps, protocol.norm)
-    match name.partition("-"):
-        case "fgsm", _, _:
-            return Plan(name, PGD(threat, 1, threat.eps, random_start=False))
-        case "pgd" | "cw" as family, _, steps:
-            loss = losses.CROSS_ENTROPY if family == "pgd" else losses.MARGIN
-            return Plan(name, PGD(threat, int(steps), protocol.step_size, loss), restarts)
-        case "apgd", _, "ce":
-            return Plan(name, APGD(threat), restarts)
-        case "apgd", _, "t":
-            return Plan(
-                name, APGD(threat, loss=losses.targeted_loss(classes)), restarts, target_count(classes)
-            )
-        case "fab", _, _:
-            return Plan(name, FAB(threat), restarts, target_count(classes))
-        case _:
-            return Plan(name, Square(threat), restarts)
+    threat, (family, _, steps) = Threat(protocol.eps, protocol.norm), name.partition("-")
+    if family == "fgsm":
+        return Plan(name, PGD(threat, 1, threat.eps, random_start=False))
+    if family in ("pgd", "cw"):
+        loss = losses.CROSS_ENTROPY if family == "pgd" else losses.MARGIN
+        return Plan(name, PGD(threat, int(steps), protocol.step_size, loss), restarts)
+    targets = target_count(classes) if name.endswith("-t") else 0
+    return Plan(name, auto_attack_stage(name, threat, classes), restarts, targets)

@@ -11,8 +11,8 @@ import fastcore_at as fat
 from fastcore_at.attacks import Threat
 from fastcore_at.attacks.apgd import APGD
 from fastcore_at.attacks.square import Square
-from fastcore_at.engine.capture import CudaGraphs
 from fastcore_at.engine.fusion import forced
+from fastcore_at.engine.graphs import CudaGraphs
 from fastcore_at.engine.network import ModelNetwork
 from fastcore_at.evaluation import oracles, pool
 from fastcore_at.evaluation.evaluator import Evaluator
