@@ -7,12 +7,12 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from fastcore_at.errors import InputError
+from fastcore_at.files import MOST_TEXT_BYTES
 from fastcore_at.loaders.machine import memory_limit
 
 GIB = 1 << 30
 # Fixed, not a share of memory, so that a set has the same fingerprint on every machine.
 SMALL_SET = 4 * GIB
-MAX_TEXT_BYTES = 64 << 20
 
 
 class NamedInputError(InputError):
@@ -60,7 +60,7 @@ def check_fits_in_memory(size: int) -> None:
         )
 
 
-def check_bytes(size: int, most: int = MAX_TEXT_BYTES) -> None:
+def check_bytes(size: int, most: int = MOST_TEXT_BYTES) -> None:
     if size > most:
         raise InputError(f"it holds {amount(size)}, and the limit for such a file is {amount(most)}")
 

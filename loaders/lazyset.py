@@ -76,11 +76,11 @@ class LazySet(Labelled):
         """H x W x C, at the stored size."""
         return self.store.read(int(self.rows[index]))
 
-    def fitted(self, index: int, size: int | None = None) -> np.ndarray:
-        """H x W x C as a model sees it, or as a square of side `size`."""
-        pixels, size = self.pixels(index), size or self.image_size
-        if size:
-            return fit(pixels[None], size, self.crop_share)[0]
+    def fitted(self, index: int) -> np.ndarray:
+        """H x W x C as a model sees it."""
+        pixels = self.pixels(index)
+        if self.image_size:
+            return fit(pixels[None], self.image_size, self.crop_share)[0]
         check_same_shape(pixels.shape, (*self.shape[1:], self.shape[0]), index)
         return pixels
 

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from fastcore_at.attacks import Noise
 from fastcore_at.methods.batch import Batch, Mixture
+from fastcore_at.methods.state import read_images
 
 Mix = Literal["none", "mixup", "cutmix"]
 
@@ -19,7 +20,7 @@ def mixed(batch: Batch, kind: Mix, noise: Noise) -> Batch:
     x = batch.x
     draws = noise.uniform(x, len(x) + 3)
     share, partners = draws[0], draws[3:].argsort(stable=True)
-    other = x.movedim(1, -1).index_select(0, partners).movedim(-1, 1)
+    other = read_images(x, partners)
     if kind == "mixup":
         x = torch.lerp(other, x, share)
     else:

@@ -1,8 +1,10 @@
 """Settings that several methods' sources share."""
 
+from dataclasses import asdict
 from typing import Any
 
 from fastcore_at.methods.attacked import Attacked
+from fastcore_at.models.normalization import NORMALIZATIONS
 
 LAW_PAPER = (
     "Jia et al., Revisiting and Exploring Efficient Fast Adversarial Training via LAW: Lipschitz "
@@ -11,10 +13,7 @@ LAW_PAPER = (
 
 CYCLIC_30: dict[str, Any] = {"schedule": "cyclic", "epochs": 30}
 
-STANDARDIZED: dict[str, Any] = {
-    "cifar10": {"mean": (0.4914, 0.4822, 0.4465), "std": (0.2471, 0.2435, 0.2616)}
-}
-
+STANDARDIZED: dict[str, Any] = {"cifar10": asdict(NORMALIZATIONS["cifar10"])}
 IMAGENET_90: dict[str, Any] = {
     "imagenet": {"epochs": 90, "batch_size": 256, "milestones": (1 / 3, 2 / 3), "weight_decay": 1e-4}
 }

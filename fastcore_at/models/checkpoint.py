@@ -5,7 +5,6 @@ import dataclasses
 import hashlib
 import json
 import math
-import os
 import zlib
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -20,6 +19,7 @@ from torch import Tensor, nn
 from fastcore_at import plugins
 from fastcore_at.errors import InputError
 from fastcore_at.files import check_version, replacing, require
+from fastcore_at.loaders.arrays import MAX_CLASSES
 from fastcore_at.models.names import is_factory
 from fastcore_at.models.normalization import Normalization
 from fastcore_at.options import Count, NonNegative, Positive
@@ -27,7 +27,7 @@ from fastcore_at.options import Count, NonNegative, Positive
 FORMAT_VERSION = 1
 OWN_MODULE = "<your own module>"
 _METADATA_KEY = "fastcore_at"
-_MOST_CLASSES, _MOST_IMAGE_VALUES = 2**20, 2**26
+_MOST_IMAGE_VALUES = 2**26
 _REMEDY = "Put back a copy, or delete it and run the command that wrote it again."
 _SCORES = {
     **{"split": str, "samples": Count, "balanced": bool},
@@ -144,7 +144,7 @@ def read_checkpoint(path: Path, facts_only: bool = False) -> tuple[dict[str, Ten
         ) from None
     if not _is_possible(card):
         raise InputError(
-            f"{path} describes an impossible model. The limits are {_MOST_CLASSES:,} classes "
+            f"{path} describes an impossible model. The limits are {MAX_CLASSES:,} classes "
             f"and {_MOST_IMAGE_VALUES:,} values in an image, with a mean and std that suit it."
         )
     return state, card
@@ -152,7 +152,7 @@ def read_checkpoint(path: Path, facts_only: bool = False) -> tuple[dict[str, Ten
 
 def _is_possible(card: Card) -> bool:
     return (
-        card.num_classes <= _MOST_CLASSES
+        card.num_classes <= MAX_CLASSES
         and len(card.shape) == 3
         and math.prod(card.shape) <= _MOST_IMAGE_VALUES
         and len(card.mean) == len(card.std) in (0, 1, card.shape[0])
@@ -181,9 +181,11 @@ def _mark(name: str, source: Path) -> Path:
     """Exists if this user has trained with the file as it is now. Nothing in a run's folder can prove that:
     whoever wrote the folder could put a file beside it, and the file's hash into it.
     """
-    usual = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "fastcore-at")
+    # Imported late: a built-in model loads without the kernels.
+    from fastcore_at.kernels.network.choices import cache_folder
+
     key = hashlib.sha256(ascii([name, str(source.resolve()), plugins.digest(source)]).encode()).hexdigest()
-    return Path(os.environ.get("FASTCORE_AT_CACHE") or usual, "trained", key)
+    return cache_folder().with_name("trained") / key
 
 
 def trust(name: str) -> str:

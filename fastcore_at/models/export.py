@@ -30,7 +30,7 @@ def export(
     loaded = open_checkpoint(path, model)
     assert loaded.card is not None
     shape = tuple(loaded.card.shape)
-    if not 0 < math.prod(shape) <= _MOST_VALUES:
+    if math.prod(shape) > _MOST_VALUES:
         raise InputError(f"{path} claims images of shape {shape}. The limit is {_MOST_VALUES:,} values.")
     archive = _archive(loaded.whole().cpu(), shape)
     with replacing(out) as partial:

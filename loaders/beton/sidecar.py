@@ -7,7 +7,8 @@ from typing import NamedTuple
 import numpy as np
 
 from fastcore_at.errors import InputError
-from fastcore_at.loaders.guards import MAX_TEXT_BYTES, naming, read_file
+from fastcore_at.files import MOST_TEXT_BYTES
+from fastcore_at.loaders.guards import naming, read_file
 from fastcore_at.loaders.imageset import Labelled
 from fastcore_at.loaders.kinds import KNOWN_SETS
 
@@ -41,7 +42,7 @@ def read_sidecar(beton: Path) -> Sidecar | None:
     if not path.is_file():
         return None
     with naming(path):
-        text = read_file(path, MAX_TEXT_BYTES)
+        text = read_file(path, MOST_TEXT_BYTES)
         try:
             content = json.loads(text)
         except (ValueError, RecursionError) as error:

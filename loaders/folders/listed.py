@@ -5,9 +5,10 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 from fastcore_at.errors import InputError
+from fastcore_at.files import MOST_TEXT_BYTES
 from fastcore_at.loaders.folders.files import open_files
 from fastcore_at.loaders.folders.walk import images_in, sorting_key
-from fastcore_at.loaders.guards import MAX_TEXT_BYTES, damaged_unless, naming, read_file
+from fastcore_at.loaders.guards import damaged_unless, naming, read_file
 from fastcore_at.loaders.labels import folded
 from fastcore_at.loaders.lazyset import LazySet
 
@@ -24,7 +25,7 @@ def lines_of(content: bytes) -> list[str]:
 def read_rows(table: Path, separators: str = _SEPARATORS) -> list[list[str]]:
     """The rows of two or more cells, so not a title. A spreadsheet may have changed the separator."""
     with naming(table), damaged_unless("a table in UTF-8"):
-        lines = read_file(table, MAX_TEXT_BYTES).decode("utf-8-sig").splitlines()
+        lines = read_file(table, MOST_TEXT_BYTES).decode("utf-8-sig").splitlines()
         separator = max(separators, key=lambda mark: sum(mark in line for line in lines))
         rows = (
             [cell.strip() for cell in row]

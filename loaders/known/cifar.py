@@ -8,8 +8,9 @@ from typing import NamedTuple
 import numpy as np
 
 from fastcore_at.errors import InputError
+from fastcore_at.files import MOST_TEXT_BYTES
 from fastcore_at.loaders.folders.listed import lines_of
-from fastcore_at.loaders.guards import MAX_TEXT_BYTES, damaged_unless, naming, read_file
+from fastcore_at.loaders.guards import damaged_unless, naming, read_file
 from fastcore_at.loaders.imageset import ImageSet
 from fastcore_at.loaders.kinds import KNOWN_SETS
 from fastcore_at.loaders.known.pickles import as_text, read_pickled_dict
@@ -87,7 +88,7 @@ def _fine_names(folder: Path) -> tuple[str, ...] | None:
     if (path := next(filter(Path.is_file, (meta, text)), None)) is None:
         return None
     with naming(path), damaged_unless("CIFAR-100's list of classes"):
-        content = read_file(path, MAX_TEXT_BYTES)
+        content = read_file(path, MOST_TEXT_BYTES)
         names = read_pickled_dict(content)["fine_label_names"] if path == meta else lines_of(content)
         if len(names) != KNOWN_SETS["cifar100"].num_classes:
             raise InputError(f"it lists {len(names)} classes, not CIFAR-100's 100, one on each line")

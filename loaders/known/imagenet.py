@@ -7,10 +7,11 @@ from functools import partial
 from pathlib import Path
 
 from fastcore_at.errors import InputError
+from fastcore_at.files import MOST_TEXT_BYTES
 from fastcore_at.loaders.folders.classes import WORDNET_ID, Classes, open_split
 from fastcore_at.loaders.folders.listed import lines_of, open_listed, read_columns
 from fastcore_at.loaders.folders.walk import images_in, subfolder, subfolders
-from fastcore_at.loaders.guards import MAX_TEXT_BYTES, amount, check_bytes, damaged_unless, naming, read_file
+from fastcore_at.loaders.guards import amount, check_bytes, damaged_unless, naming, read_file
 from fastcore_at.loaders.known.matlab import read_variables
 from fastcore_at.loaders.lazyset import LazySet
 from fastcore_at.loaders.readers import Opener, Reader, named_splits
@@ -82,7 +83,7 @@ def _devkit_rows(devkit: Path) -> list[tuple[str, str]]:
 
 def _devkit_files(devkit: Path, *names: str) -> list[bytes]:
     if devkit.is_dir():
-        return [read_file(devkit / "data" / name, MAX_TEXT_BYTES) for name in names]
+        return [read_file(devkit / "data" / name, MOST_TEXT_BYTES) for name in names]
     # tarfile would unpack any amount in looking for a member.
     with gzip.open(devkit) as stream:
         unpacked = stream.read(_MAX_DEVKIT_BYTES + 1)
