@@ -169,21 +169,22 @@ def test_absurd_tensors_are_refused(head, cause, file, state):
 
 
 @pytest.mark.parametrize(
-    "claim",
+    ("claim", "cause"),
     [
-        {"model": "wrn-994-10"},
-        {"model": "torchvision:vit_h_14"},
-        {"model": "resnet50", "num_classes": 10**5},
-        {"num_classes": 10**15},
+        ({"model": "wrn-994-10"}, "far more weights"),
+        ({"model": "torchvision:vit_h_14"}, "far more weights"),
+        ({"model": "resnet50", "num_classes": 10**5}, "far more weights"),
+        ({"num_classes": 10**9}, "impossible model"),
+        ({"num_classes": 10**15}, "not a model checkpoint"),
     ],
     ids=str,
 )
-def test_a_small_file_cannot_name_a_huge_model(claim, file, state):
+def test_a_small_file_cannot_name_a_huge_model(claim, cause, file, state):
     if library := claim.get("model", "").rpartition(":")[0]:
         # Before the memory is capped.
         pytest.importorskip(library)
     save_checkpoint(file, state, dataclasses.replace(CARD, **claim))
-    assert_refused(file, "far more weights|damaged", model=None)
+    assert_refused(file, cause, model=None)
 
 
 def test_export_refuses_absurd_images(file, state):
