@@ -60,8 +60,6 @@ class TrainingFeed(ABC):
         self.order, self._augmentation, self._dtype, self._layout = order, augmentation, dtype, layout
         self.failures: dict[int, str] = {}
         """Why each sample that had to be replaced would not decode."""
-        self.waited = 0.0
-        """Seconds that `ready` has waited for batches."""
 
     @abstractmethod
     def begin(self, epoch: int, batch: int = 0) -> None:

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from fastcore_at.engine import capture
 from fastcore_at.engine.fusion.snapshot import Snapshot, is_intercepted
+from fastcore_at.engine.host_state import tf32_switches
 from fastcore_at.evaluation.scoring import own_random_numbers
 from fastcore_at.kernels.fallback import abandon
 from fastcore_at.models import evaluating
@@ -54,7 +55,7 @@ def cached(
     """
     if (tensors := _tensor_places(model)) is None:
         return None
-    key = key, device, Snapshot(model).key, tensors, _tf32_switches()
+    key = key, device, Snapshot(model).key, tensors, tf32_switches()
     shelf = _shelves.get(model) or _shelves.setdefault(model, _Shelf())
     if entry := shelf.entries.get(key):
         return entry[0]
@@ -119,8 +120,3 @@ def _tensor_places(model: nn.Module) -> Hashable | None:
             if issubclass(type(value), Tensor):
                 places.append((value.data_ptr(), value.stride(), value.dtype))
     return tuple(places)
-
-
-def _tf32_switches() -> Hashable:
-    backends: Any = torch.backends
-    return backends.cuda.matmul.fp32_precision, backends.cudnn.conv.fp32_precision

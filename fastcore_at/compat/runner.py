@@ -10,7 +10,7 @@ from fastcore_at.compat.ascent import Ascent, Found, Given
 from fastcore_at.compat.cache import cached
 from fastcore_at.compat.precision import get_precision
 from fastcore_at.compat.views import CheckedView, View
-from fastcore_at.engine.capture import CudaGraphs
+from fastcore_at.engine.graphs import CudaGraphs
 from fastcore_at.engine.inputs import check_values
 from fastcore_at.engine.layout import probe
 from fastcore_at.engine.loops import Action

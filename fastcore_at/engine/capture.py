@@ -15,10 +15,8 @@ from fastcore_at.engine.host_random import watch_draws
 from fastcore_at.engine.host_state import RepeatCheck
 from fastcore_at.engine.loops import Action, Loops
 from fastcore_at.engine.ranks import ALONE, Ranks
-from fastcore_at.engine.trials import PeakMemory, Trials, generator_states, restore_generators
+from fastcore_at.engine.trials import PeakMemory, Trials
 from fastcore_at.kernels.fallback import FastPathError, abandon
-
-__all__ = ["Action", "CudaGraphs", "capture", "generator_states", "graphs_for", "restore_generators"]
 
 PATH = "a CUDA graph"
 

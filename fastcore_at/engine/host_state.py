@@ -73,6 +73,12 @@ def _attributes(model: nn.Module) -> Iterator[tuple[tuple[nn.Module, str], objec
                 yield (module, name), value
 
 
+def tf32_switches() -> Hashable:
+    """A capture freezes these too."""
+    backends: Any = torch.backends
+    return backends.cuda.matmul.fp32_precision, backends.cudnn.conv.fp32_precision
+
+
 def describe(model: nn.Module) -> Hashable:
     """All of a model that a capture freezes: its layers, their modes, settings and hooks, and addresses."""
     snapshot = Snapshot(plain(model))

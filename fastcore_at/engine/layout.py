@@ -7,7 +7,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor, nn
 
-from fastcore_at.errors import InputError
+from fastcore_at.errors import InputError, is_out_of_memory
 from fastcore_at.models import evaluating, logits_of
 
 logger = logging.getLogger("fastcore_at")
@@ -26,7 +26,7 @@ def fastest_layout(model: nn.Module, images: Tensor) -> torch.memory_format:
         if images.ndim == 4 and _classes(model, images, torch.channels_last):
             return torch.channels_last
     except RuntimeError as error:
-        if _is_lack_of_memory(error):
+        if is_out_of_memory(error):
             raise
         logger.warning("The model fails on channels-last images, which are faster. Use reshape() for view().")
     return torch.contiguous_format
@@ -38,7 +38,7 @@ def refusing_shape(images: Tensor) -> Iterator[None]:
     try:
         yield
     except RuntimeError as error:
-        if _is_lack_of_memory(error):
+        if is_out_of_memory(error):
             raise
         raise InputError(
             f"The model cannot take images of shape {tuple(images.shape[1:])}: {error}"
@@ -48,8 +48,3 @@ def refusing_shape(images: Tensor) -> Iterator[None]:
 def _classes(model: nn.Module, images: Tensor, layout: torch.memory_format) -> int:
     with torch.no_grad(), evaluating(model):
         return logits_of(model(images[:2].detach().clone(memory_format=layout))).shape[1]
-
-
-def _is_lack_of_memory(error: RuntimeError) -> bool:
-    # The CPU's allocator raises no type of its own.
-    return isinstance(error, torch.OutOfMemoryError) or "DefaultCPUAllocator" in str(error)

@@ -2,13 +2,13 @@
 
 import gc
 from collections.abc import Hashable, Sequence
-from typing import Any, Generic, TypeVar
+from typing import Generic, TypeVar
 
 import torch
 from torch import Tensor, nn
 
 from fastcore_at.engine import capture
-from fastcore_at.engine.host_state import describe
+from fastcore_at.engine.host_state import describe, tf32_switches
 from fastcore_at.engine.loops import Action, Loops
 from fastcore_at.engine.ranks import ALONE, Ranks
 from fastcore_at.engine.trials import Trials
@@ -40,8 +40,7 @@ class Replays(Generic[T]):
         """What a graph would freeze of the model and of PyTorch's switches."""
         if self._graphs is None:
             return None
-        backends: Any = torch.backends
-        return describe(self._model), backends.cuda.matmul.fp32_precision, backends.cudnn.conv.fp32_precision
+        return describe(self._model), tf32_switches()
 
     def find(self, key: Hashable) -> T | None:
         if self._graphs is None:

@@ -1,8 +1,6 @@
 """Checkpoints: safetensors files that say which model they fill."""
 
-import contextlib
 import dataclasses
-import hashlib
 import json
 import math
 import zlib
@@ -16,7 +14,6 @@ import safetensors.torch
 import torch
 from torch import Tensor, nn
 
-from fastcore_at import plugins
 from fastcore_at.errors import InputError
 from fastcore_at.files import check_version, replacing, require
 from fastcore_at.loaders.arrays import MAX_CLASSES
@@ -175,43 +172,3 @@ def find_checkpoint(source: str | Path, which: str = "best") -> Path:
 
 def with_normalization(model: nn.Module, card: Card) -> nn.Module:
     return Normalization(tuple(card.mean), tuple(card.std)).around(model)
-
-
-def _mark(name: str, source: Path) -> Path:
-    """Exists if this user has trained with the file as it is now. Nothing in a run's folder can prove that:
-    whoever wrote the folder could put a file beside it, and the file's hash into it.
-    """
-    # Imported late: a built-in model loads without the kernels.
-    from fastcore_at.kernels.network.choices import cache_folder
-
-    key = hashlib.sha256(ascii([name, str(source.resolve()), plugins.digest(source)]).encode()).hexdigest()
-    return cache_folder().with_name("trained") / key
-
-
-def trust(name: str) -> str:
-    """Let checkpoints import the model that the user has named. Returns the card's `model_digest`."""
-    if not is_factory(name) or (source := plugins.local_source(name)) is None:
-        return ""
-    # Without the mark, the user only has to name the model again.
-    with contextlib.suppress(OSError):
-        _mark(name, source).mkdir(parents=True, exist_ok=True)
-    return plugins.digest(source)
-
-
-def trusted_name(path: Path, card: Card) -> str:
-    """A checkpoint is data: it may only name code that is yours, and unchanged since it trained."""
-    if card.model == OWN_MODULE:
-        raise InputError(
-            f"{path} was trained from your own module. Pass model=MODULE or --model MODULE:FACTORY."
-        )
-    if is_factory(card.model):
-        source = plugins.local_source(card.model)
-        if not (
-            source and plugins.digest(source) == card.model_digest and _mark(card.model, source).exists()
-        ):
-            raise InputError(
-                f"{path} was trained with {card.model}, which is not a file in the working folder that you "
-                f"have trained with as it is now. If you trust that code, pass --model {card.model}, "
-                "or model= in Python."
-            )
-    return card.model

@@ -7,18 +7,12 @@ from pathlib import Path
 from torch import Tensor, nn
 
 from fastcore_at.errors import InputError
-from fastcore_at.models.checkpoint import (
-    OWN_MODULE,
-    Card,
-    find_checkpoint,
-    is_ours,
-    read_checkpoint,
-    trusted_name,
-)
+from fastcore_at.models.checkpoint import OWN_MODULE, Card, find_checkpoint, is_ours, read_checkpoint
 from fastcore_at.models.foreign import read_weights
 from fastcore_at.models.matching import State, TooLargeError, build_for, fitting_models, misfits, renamed
 from fastcore_at.models.normalization import Normalization, Numbers, choose_normalization
 from fastcore_at.models.plausibility import check_plausible
+from fastcore_at.models.trust import trusted_name
 from fastcore_at.options import plain_name
 
 logger = logging.getLogger("fastcore_at")

@@ -16,9 +16,10 @@ from fastcore_at.errors import InputError
 from fastcore_at.loaders import Data
 from fastcore_at.loaders.feeds import Choice, choose_loader, open_feed
 from fastcore_at.loaders.training_feed import TrainingFeed
-from fastcore_at.models.checkpoint import Card, trust, with_normalization
+from fastcore_at.models.checkpoint import Card, with_normalization
 from fastcore_at.models.initialization import start_as_identity, whiten_stem
 from fastcore_at.models.names import is_factory
+from fastcore_at.models.trust import trust
 from fastcore_at.training.feeding import Feeding
 from fastcore_at.training.job import Job
 from fastcore_at.training.settings import Settings

@@ -4,9 +4,8 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from fastcore_at.errors import InputError
-from fastcore_at.files import parsing, require
 from fastcore_at.reporting.grouping import group_runs, label_apart, same_experiments
-from fastcore_at.reporting.manifest import MANIFEST, Cell, Manifest, Row, read_manifest
+from fastcore_at.reporting.manifest import MANIFEST, Cell, Row, read_manifest
 from fastcore_at.reporting.records import Group, Study, Trial
 from fastcore_at.training.folder import Run
 from fastcore_at.training.trials import read_trial, validation_scores
@@ -17,7 +16,7 @@ _DEEPEST = 3
 def gather(folders: Sequence[Path]) -> Study:
     found = dict.fromkeys(path for folder in folders for path in _checked(folder))
     study, titles = Study("", []), []
-    manifests = {path: manifest for path in found if (manifest := open_manifest(path))}
+    manifests = {path: manifest for path in found if (manifest := read_manifest(path))}
     for path, manifest in manifests.items():
         titles.append(manifest.title)
         study.notes += [note for note in manifest.notes if note not in study.notes]
@@ -34,13 +33,6 @@ def gather(folders: Sequence[Path]) -> Study:
     study.groups += loose
     label_apart(study.groups)
     return study
-
-
-def open_manifest(folder: Path) -> Manifest | None:
-    remedy = "Delete it and run the sweep again: finished runs are kept."
-    with parsing(folder / MANIFEST, "a sweep's manifest", remedy):
-        require(manifest := read_manifest(folder), Manifest | None)
-    return manifest
 
 
 def _checked(folder: Path) -> list[Path]:

@@ -1,7 +1,6 @@
 """Gives a study the measurements that its plots need. They are stored in each run's folder, and reused."""
 
 import contextlib
-import hashlib
 import logging
 from pathlib import Path
 from typing import Any
@@ -13,6 +12,7 @@ from fastcore_at.errors import FastcoreError, InputError
 from fastcore_at.evaluation.probes import probe
 from fastcore_at.loaders import stratified_order
 from fastcore_at.models.checkpoint import find_checkpoint, read_checkpoint, read_tensors, write_tensors
+from fastcore_at.plugins import digest
 from fastcore_at.reporting.records import Probe, Study, Trial
 from fastcore_at.training.results import Place
 from fastcore_at.training.splits import as_tensors
@@ -46,9 +46,7 @@ def _probe(trial: Trial, checkpoint: str, samples: int, device: str) -> Probe:
     threat = Threat(*(trained if trained in scored or not scored else scored[0]))
     if not threat.eps:
         raise InputError("Its eps is 0.")
-    with path.open("rb") as file:
-        weights = hashlib.file_digest(file, "sha256").hexdigest()
-    identity = {"checkpoint": weights, "eps": threat.eps, "norm": threat.norm, "samples": samples}
+    identity = {"checkpoint": digest(path), "eps": threat.eps, "norm": threat.norm, "samples": samples}
     stored = Place.of(trial.folder / FOLDER, checkpoint, identity).result.with_suffix(".safetensors")
     try:
         arrays, facts = read_tensors(stored)

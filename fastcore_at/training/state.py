@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fastcore_at.engine.capture import generator_states, restore_generators
 from fastcore_at.engine.engine import Engine
+from fastcore_at.engine.trials import generator_states, restore_generators
 from fastcore_at.errors import InputError, is_out_of_memory
 from fastcore_at.files import require
 from fastcore_at.models.checkpoint import read_tensors, write_tensors

@@ -45,7 +45,6 @@ class StreamingFeed(TrainingFeed):
             raise FastcoreError(f"Batch {batch} is not the feed's next. Call begin(epoch, {batch}) first.")
         prefetcher.advance()
         self._coming, self._present = self.order.settled(self._coming[0], batch + 1), batch
-        self.waited = prefetcher.waited
 
     def draw(self, size: int, key: Tensor, advance: int | Tensor = 1) -> Drawn:
         rows, labels, indices = self._inputs.facts[:, :size].clone()

@@ -1,6 +1,5 @@
 """Keeps a few batches on their way to the step's fixed inputs."""
 
-import time
 import warnings
 from collections import deque
 from collections.abc import Iterator
@@ -28,7 +27,6 @@ class Prefetcher:
         self._jobs: Iterator[Job] = iter(())
         self._pending: deque[tuple[Slot, Future[dict[int, str]]]] = deque()
         self.failures: dict[int, str] = {}
-        self.waited = 0.0
 
     def start(self, jobs: Iterator[Job]) -> None:
         """Drop what is on its way, and begin on `jobs`."""
@@ -40,13 +38,7 @@ class Prefetcher:
     def advance(self) -> None:
         """Put the next job's batch in `inputs`."""
         slot, future = self._pending[0]
-        started, is_late = time.perf_counter(), not future.done()
         failures = future.result()
-        # A host that runs ahead waits here too, which costs nothing while the device has work.
-        if is_late and (
-            self._copy_stream is None or torch.cuda.current_stream(self._copy_stream.device).query()
-        ):
-            self.waited += time.perf_counter() - started
         self._pending.popleft()
         slot.deliver()
         self._submit(slot)

@@ -5,7 +5,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from fastcore_at import kernels
-from fastcore_at.engine.capture import CudaGraphs
+from fastcore_at.engine.graphs import CudaGraphs
 from fastcore_at.kernels.operator import NAMESPACE
 from tests.support.tape import TapeGraphs, tensors_in
 

@@ -1,0 +1,50 @@
+"""Which of the user's own models a checkpoint may import."""
+
+import contextlib
+import hashlib
+from pathlib import Path
+
+from fastcore_at import plugins
+from fastcore_at.errors import InputError
+from fastcore_at.models.checkpoint import OWN_MODULE, Card
+from fastcore_at.models.names import is_factory
+
+
+def _mark(name: str, source: Path) -> Path:
+    """Exists if this user has trained with the file as it is now. Nothing in a run's folder can prove that:
+    whoever wrote the folder could put a file beside it, and the file's hash into it.
+    """
+    # Imported late: a built-in model loads without the kernels.
+    from fastcore_at.kernels.network.choices import cache_folder
+
+    key = hashlib.sha256(ascii([name, str(source.resolve()), plugins.digest(source)]).encode()).hexdigest()
+    return cache_folder().with_name("trained") / key
+
+
+def trust(name: str) -> str:
+    """Let checkpoints import the model that the user has named. Returns the card's `model_digest`."""
+    if not is_factory(name) or (source := plugins.local_source(name)) is None:
+        return ""
+    # Without the mark, the user only has to name the model again.
+    with contextlib.suppress(OSError):
+        _mark(name, source).mkdir(parents=True, exist_ok=True)
+    return plugins.digest(source)
+
+
+def trusted_name(path: Path, card: Card) -> str:
+    """A checkpoint is data: it may only name code that is yours, and unchanged since it trained."""
+    if card.model == OWN_MODULE:
+        raise InputError(
+            f"{path} was trained from your own module. Pass model=MODULE or --model MODULE:FACTORY."
+        )
+    if is_factory(card.model):
+        source = plugins.local_source(card.model)
+        if not (
+            source and plugins.digest(source) == card.model_digest and _mark(card.model, source).exists()
+        ):
+            raise InputError(
+                f"{path} was trained with {card.model}, which is not a file in the working folder that you "
+                f"have trained with as it is now. If you trust that code, pass --model {card.model}, "
+                "or model= in Python."
+            )
+    return card.model
