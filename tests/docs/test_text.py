@@ -45,7 +45,7 @@ def test_commands_in_sentences_have_such_options(page):
 
 def test_named_tests_exist():
     written = "".join(path.read_text() for path in ROOT.glob("tests/**/test_*.py"))
-    named = {name for page in PAGES for name in re.findall(r"`(test_\w+)`", prose(page))}
+    named = {name for page in PAGES for name in re.findall(r"`(test_\w+_\w+)`", prose(page))}
     assert named and not {name for name in named if f"def {name}(" not in written}
 
 

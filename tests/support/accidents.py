@@ -61,14 +61,14 @@ def allocates_too_much(library):
 
 @later
 def at_call(name, count, accident):
-    """Before the `count`th call of the function MODULE:OWNER.NAME or MODULE:NAME, counted from 0."""
+    """Before call `count` (from 0; None is each) of the function MODULE:OWNER.NAME or MODULE:NAME."""
     module, _, path = name.partition(":")
     inner, _, attribute = path.rpartition(".")
     owner, calls = pkgutil.resolve_name(f"{module}:{inner}"), itertools.count()
     original = getattr(owner, attribute)
 
     def unlucky(*arguments, **options):
-        if next(calls) == count:
+        if count in (None, next(calls)):
             accident()
         return original(*arguments, **options)
 

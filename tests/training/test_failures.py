@@ -216,7 +216,8 @@ def test_running_out_of_memory_names_the_setting_to_lower(accident, unbroken):
     ):
         error = command(TRAIN, at_call(place, count, accident)).error
         assert error.startswith("error: out of memory") and setting in error
-    assert "Lower --batch-size, or --samples" in command(EVAL, at_call(ATTACK, 0, accident)).error
+    assert "Out of memory. Going on with" in command(EVAL, at_call(ATTACK, 0, accident)).said
+    assert "Lower --batch-size, or --samples" in command(EVAL, at_call(ATTACK, None, accident)).error
     assert_recovers(unbroken)
 
 

@@ -105,6 +105,8 @@ def test_a_folder_whose_image_breaks_in_mid_run_trains_on_and_names_it(train, wo
         begin(loop, epoch)
 
     monkeypatch.setattr(Loop, "_train_epoch", breaking)
+    # As for a set that is too large to keep from its first reading.
+    monkeypatch.setattr("fastcore_at.loaders.folders.scan.KEPT_BYTES", 0)
     run = train(data="train", val_data="val", loader="torch", batch_size=17, **SMALL)
     (cause,) = run.history[-1]["replaced_images"]
     assert "5.png" in cause
