@@ -27,7 +27,7 @@ app.command("doctor")(info.doctor)
 
 
 def main(args: list[str] | None = None) -> None:
-    heap.keep_freed_memory()
+    heap.tune()
     try:
         with keeping_interrupts():
             app(args, prog_name="fastcore-at")

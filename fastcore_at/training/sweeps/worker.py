@@ -124,7 +124,7 @@ def main(device: str, orders_from: int, events_to: int) -> None:
             # The sweep has died. `_listen` is about to stop this process, at a point where it can save.
             return
 
-    heap.keep_freed_memory()
+    heap.tune()
     signal.signal(signal.SIGTERM, _stop)
     orders: queue.SimpleQueue[dict[str, Any]] = queue.SimpleQueue()
     threading.Thread(target=_listen, args=(orders_from, orders), daemon=True).start()
