@@ -39,3 +39,7 @@ __getattr__ = imported_on_use(
     sweep="training.sweeps",
     train="training",
 )
+
+
+def __dir__() -> list[str]:
+    return [*globals(), *__all__]

@@ -27,6 +27,14 @@ Name = Annotated[str, "in any letter case"]
 
 # A comma that is not inside brackets, so that a value may be a list.
 _BETWEEN_VALUES = re.compile(r",(?![^\[(]*[\])])")
+# What other libraries call our options.
+_OTHER_WORDS = {
+    "epsilon": "eps",
+    "beta": "kl_weight",
+    "learning_rate": "lr",
+    **dict.fromkeys(("alpha", "step_size"), "step_scale, in units of eps: 0.25 for 2/255 at 8/255"),
+    **dict.fromkeys(("num_steps", "perturb_steps", "attack_iters"), "steps"),
+}
 _BOOLEANS = {
     "true": True,
     "yes": True,
@@ -46,7 +54,10 @@ def option_types(cls: type) -> dict[str, Any]:
 
 def unknown(kind: str, name: str, known: Iterable[str]) -> InputError:
     known = sorted(known)
-    hint = _suggestion(name, known) or f" Choose from: {', '.join(known)}."
+    if kind == "option" and _OTHER_WORDS.get(name, "").partition(",")[0] in known:
+        return InputError(f"Unknown option {name!r}. Here that is {_OTHER_WORDS[name]}.")
+    own = ", or your own MODULE:CLASS" if kind == "method" else ""
+    hint = _suggestion(name, known) or f" Choose from: {', '.join(known)}{own}."
     return InputError(f"Unknown {kind} {name!r}.{hint}")
 
 
@@ -132,8 +143,8 @@ def _number(key: str, value: Any, kind: type) -> float | int:
 
 
 def plain_name(name: str) -> str:
-    """As our own names are written. One with a colon is somebody else's, and stays as it is."""
-    return name if ":" in name else name.strip().lower().replace("_", "-")
+    """As our own names are written. One with a colon or a dot is somebody else's, and stays as it is."""
+    return name if ":" in name or "." in name else name.strip().lower().replace("_", "-")
 
 
 def listed(key: str, values: Any) -> list[Any]:

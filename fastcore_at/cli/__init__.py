@@ -1,11 +1,14 @@
 """The command line. Commands parse, call the library and print; they import PyTorch late."""
 
 import sys
+import traceback
+from typing import Annotated
 
 import typer
 
-from fastcore_at import heap
+from fastcore_at import __version__, heap
 from fastcore_at.cli import evaluate, export, info, pack, report, sweep, train
+from fastcore_at.cli.tracebacks import from_users_code
 from fastcore_at.errors import describe, keeping_interrupts
 
 app = typer.Typer(
@@ -14,6 +17,7 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
 )
 app.command("train")(train.command)
 app.command("eval")(evaluate.command)
@@ -26,6 +30,21 @@ app.command("methods")(info.methods)
 app.command("doctor")(info.doctor)
 
 
+def _say_version(asked: bool) -> None:
+    if asked:
+        typer.echo(f"fastcore-at {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_say_version, help="Show the version and exit.")
+    ] = False,
+) -> None:
+    pass
+
+
 def main(args: list[str] | None = None) -> None:
     heap.tune()
     try:
@@ -35,6 +54,8 @@ def main(args: list[str] | None = None) -> None:
         print(f"error: {describe(interrupt)}", file=sys.stderr)
         sys.exit(130)
     except Exception as error:
-        if (words := describe(error)) is None:
+        if words := describe(error):
+            sys.exit(f"error: {words}")
+        if (theirs := from_users_code(error.__traceback__)) is None:
             raise
-        sys.exit(f"error: {words}")
+        sys.exit("".join(traceback.format_exception(type(error), error, theirs)).rstrip())

@@ -65,7 +65,7 @@ def doctor(
     image_size: int = 32,
     device: str = "auto",
 ) -> None:
-    """Check the kernels and graph capture on this machine, and say which paths are live."""
+    """Say which fast paths are live on this machine. It checks the kernels and graph capture."""
     check_options(locals())
 
     from fastcore_at.engine.diagnosis import diagnose

@@ -22,7 +22,7 @@ def command(
     ] = None,
     workers: Annotated[int | None, Option(help="Threads. By default, one for each core.")] = None,
 ) -> None:
-    """Write one split of a data set to a .beton file that ffcv can read too. By default nothing is lost."""
+    """Write one split of a data set to a .beton file. ffcv can read it too. By default nothing is lost."""
     check_options(locals())
 
     from fastcore_at.loaders import LazySet, pack

@@ -19,7 +19,9 @@ def command(
     methods: Annotated[
         Text, Option("--methods", "--method", help="With commas. Of a table's recipe, only their rows.")
     ] = None,
-    seeds: Annotated[Text, Option("--seeds", "--seed", help="With commas.  [default: 0]")] = None,
+    seeds: Annotated[
+        Text, Option("--seeds", "--seed", help="With commas, such as 0,1,2.  [default: 0]")
+    ] = None,
     vary: Annotated[
         list[str] | None,
         Option(metavar="KEY=A,B", help="A row for each value of any setting or option. Bracket a list."),
@@ -38,7 +40,7 @@ def command(
     out: Annotated[Path | None, Option(metavar="DIR", help="[default: runs/RECIPE or runs/sweep]")] = None,
     **of_train: Any,
 ) -> None:
-    """Train and score methods by options by seeds. The same command again goes on where it stopped."""
+    """Train and score each method with each seed. The same command again goes on where it stopped."""
     options = dict(locals())
     given = train.keywords(options.pop("of_train") | options)
     given["vary"] = train.assigned("--vary", vary or [], taken={})
@@ -66,7 +68,7 @@ command.__signature__ = _with_options_of_train(inspect.signature(command))  # ty
 def recipes(
     name: Annotated[Text, Argument(help="Show this one's rows. It may be a FILE.toml.")] = None,
 ) -> None:
-    """List the recipes, or show one's settings, published figures and guesses."""
+    """List the papers' tables and the speedruns. With a name, show its settings, figures and guesses."""
     from fastcore_at.training.recipes import read_recipe, recipe_names
 
     if name is None:

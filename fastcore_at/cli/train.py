@@ -12,13 +12,18 @@ Text = str | None
 
 
 def command(
-    method: Annotated[Text, Option(help="See `fastcore-at methods`.  [default: law]")] = None,
+    method: Annotated[
+        Text, Option(help="One of `fastcore-at methods`, or MODULE:CLASS.  [default: law]")
+    ] = None,
     data: Annotated[
         Text, Option(metavar="SOURCE", help="A known set's name, a folder, a .beton or an .npz.")
     ] = None,
     ffcv: Annotated[Text, Option(metavar="FILE", help="The same as --data, for a .beton.")] = None,
     val_data: Annotated[
-        Text, Option(metavar="SOURCE", help="Chooses the best checkpoint, for a hold-out.")
+        Text,
+        Option(
+            metavar="SOURCE", help="The images that choose the best checkpoint.  [default: some of --data]"
+        ),
     ] = None,
     test_data: Annotated[Text, Option(metavar="SOURCE", help="What `eval` scores the run on.")] = None,
     extra_data: Annotated[
@@ -37,13 +42,15 @@ def command(
         ),
     ] = None,
     image_size: Annotated[int | None, Option(help="Resize and crop the images to this square.")] = None,
-    eps: Annotated[Text, Option(help="In the units of [0, 1] pixels, such as 8/255.")] = None,
+    eps: Annotated[
+        Text, Option(help="In the units of [0, 1] pixels, such as 8/255.  [default: 8/255, or the preset's]")
+    ] = None,
     norm: Annotated[Text, Option(help="linf or l2.")] = None,
-    epochs: int | None = None,
+    epochs: Annotated[int | None, Option(help="[default: the method's]")] = None,
     batch_size: Annotated[int | None, Option(help="Under torchrun, that of all ranks together.")] = None,
     lr: Annotated[float | None, Option(help="The peak learning rate.")] = None,
     schedule: Annotated[Text, Option(help="multistep, cyclic, onecycle, cosine or piecewise.")] = None,
-    seed: int | None = None,
+    seed: Annotated[int | None, Option(help="[default: 0]")] = None,
     device: Annotated[Text, Option(help="auto, cpu, cuda or cuda:N.")] = None,
     precision: Annotated[Text, Option(help="auto, fp32, bf16 or fp16.")] = None,
     recipe: Annotated[

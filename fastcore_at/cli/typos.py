@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any, Literal
 
 from fastcore_at.cli import catalogue
+from fastcore_at.errors import InputError
 from fastcore_at.evaluation.names import attack_names
 from fastcore_at.models.names import check_model_name
 from fastcore_at.options import (
@@ -76,6 +77,9 @@ def check_sweep(keywords: Mapping[str, Any]) -> None:
     shared |= {key: values[0] for key, values in varied.items()}
     # Each value is tried once, beside the first of the others.
     changes = [{}, *({key: value} for key, values in varied.items() for value in values[1:])]
+    for name in listed("methods", keywords.get("methods", "law")):
+        if ":" not in name:
+            catalogue.method(name)
     methods = (
         [{"method": name} for name in listed("methods", keywords["methods"])]
         if "methods" in keywords
@@ -83,7 +87,14 @@ def check_sweep(keywords: Mapping[str, Any]) -> None:
     )
     for method in methods:
         for change in changes:
-            check_training(shared | method | change)
+            try:
+                check_training(shared | method | change)
+            except InputError as error:
+                if len(methods) == 1:
+                    raise
+                raise InputError(
+                    f"For {method['method']}: {error} A sweep gives its options to every method."
+                ) from None
 
 
 def _converted(given: Mapping[str, Any], methods: set[str]) -> dict[str, Any]:

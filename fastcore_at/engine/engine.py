@@ -158,6 +158,10 @@ class Engine(TrainingState):
 
     def _backward(self, outcome: Outcome, reduction: Reduction | None) -> dict[str, Tensor]:
         """The weights' gradients, unless `reduction` has taken them."""
+        if not outcome.loss.requires_grad:
+            raise InputError(
+                "The loss does not depend on the weights. Compute it from network(x), undetached."
+            )
         parameters, scale = self._update.trainable, self._loss_scale.value if self._loss_scale else None
         if reduction:
             # Weighted here, the ranks' gradients need only be added up.

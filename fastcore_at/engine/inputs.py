@@ -7,9 +7,11 @@ from torch import Tensor, nn
 from torch.nn.parallel import DataParallel, DistributedDataParallel
 
 from fastcore_at.errors import InputError
+from fastcore_at.models.modules import check_module
 
 
 def unwrapped(model: nn.Module) -> nn.Module:
+    check_module(model)
     if isinstance(model, DataParallel):
         raise InputError("DataParallel is not supported. Pass the plain module, or DistributedDataParallel.")
     return model.module if isinstance(model, DistributedDataParallel) else model

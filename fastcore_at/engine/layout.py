@@ -1,6 +1,7 @@
 """The choice of memory format for a model's images."""
 
 import contextlib
+import functools
 import logging
 from collections.abc import Iterator
 
@@ -28,8 +29,13 @@ def fastest_layout(model: nn.Module, images: Tensor) -> torch.memory_format:
     except RuntimeError as error:
         if is_out_of_memory(error):
             raise
-        logger.warning("The model fails on channels-last images, which are faster. Use reshape() for view().")
+        _say_slower(type(model).__name__)
     return torch.contiguous_format
+
+
+@functools.cache
+def _say_slower(name: str) -> None:
+    logger.warning("%s fails on channels-last images, so it runs slower. Use reshape() for view().", name)
 
 
 @contextlib.contextmanager
@@ -37,7 +43,7 @@ def refusing_shape(images: Tensor) -> Iterator[None]:
     """Round a model's first pass."""
     try:
         yield
-    except RuntimeError as error:
+    except (RuntimeError, AssertionError) as error:
         if is_out_of_memory(error):
             raise
         raise InputError(

@@ -12,6 +12,8 @@ _CAPACITY = 32
 def outcome_of(result: object) -> Outcome:
     if not isinstance(result, Outcome):
         raise InputError(f"A method's loss must return an Outcome, not {type(result).__name__}.")
+    if not isinstance(result.loss, Tensor) or result.loss.numel() != 1:
+        raise InputError("A method's loss must be a tensor with one value. Take the mean over the batch.")
     return result
 
 

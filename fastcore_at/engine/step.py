@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
+from fastcore_at.engine.averaging import is_warm
 from fastcore_at.engine.engine import Engine, Feed
 from fastcore_at.engine.inputs import check_index, check_types, check_values, form_of, unwrapped
 from fastcore_at.engine.layout import fastest_layout
@@ -87,6 +88,12 @@ class Step(Engine):
         ranks.sizes = told[: ranks.world]
         return *key, *told
 
+    def final_state_dict(self) -> dict[str, Tensor]:
+        """The weights to keep: the average once it has warmed up, and until then a copy of the live ones."""
+        if is_warm(self.method, int(self.average_updates)):
+            return self.averaged_state_dict()
+        return {name: tensor.clone() for name, tensor in self.model.state_dict().items()}
+
     def close_epoch(self, held_out: Iterable[tuple[Tensor, Tensor]] = ()) -> dict[str, Any]:
         """Call after each epoch, with batches (x, y) that are not trained on. Returns the method's log.
 
@@ -122,6 +129,8 @@ def make_step(
     With a DistributedDataParallel model, all its ranks take each step together.
     Without `seed`, the attack's noise is seeded from PyTorch's generator.
     """
+    if not isinstance(optimizer, torch.optim.Optimizer):
+        raise InputError(f"make_step takes a model and then its optimiser, not a {type(optimizer).__name__}.")
     parts = read_options(method, seed, options)
     ranks = Ranks(model.process_group if isinstance(model, DistributedDataParallel) else None)
     return Step(unwrapped(model), optimizer, *parts, ranks, check_inputs=check_inputs)

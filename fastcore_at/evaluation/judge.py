@@ -84,8 +84,8 @@ class Judge:
                 model = copy.deepcopy(model).to(self.dtype)
             self.model, self.x, self.labels = model, x, y.to("cpu", torch.int64, copy=True)
         with self.sitting():
-            sample = ends.to(self.device, self.dtype)
-            self.layout, self.classes = probe(model, sample)
+            self.layout, self.classes = probe(model, sample := ends.to(self.device, self.dtype))
+            sample = sample.contiguous(memory_format=self.layout)
             model(given := sample.clone())
             is_changed = given._version > 0 or not torch.equal(given, sample)
             # The attacks keep their iterates in the very tensors that the model is given.

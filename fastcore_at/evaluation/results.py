@@ -57,6 +57,9 @@ class Evaluation:
     reference: dict[str, str] | None = None
     """The package that ran aa-reference."""
 
+    def __repr__(self) -> str:
+        return f"Evaluation(accuracy={self.accuracy}, samples={len(self.labels)}, warnings={self.warnings})"
+
     @property
     def accuracy(self) -> dict[str, float]:
         """Percentages of all samples, by attack."""

@@ -20,6 +20,7 @@ from fastcore_at.evaluation.ledger import open_ledger
 from fastcore_at.evaluation.names import REFERENCE, attack_names
 from fastcore_at.evaluation.protocol import read_protocol
 from fastcore_at.evaluation.results import Evaluation
+from fastcore_at.models.modules import check_module
 
 logger = logging.getLogger("fastcore_at")
 
@@ -49,6 +50,7 @@ def evaluate(
     Progress is saved in the file `resume`, and taken up from there. The file is left in place.
     `ranks`, given the same model and samples, divide the work. Each then has its own `resume` file.
     """
+    check_module(model)
     names = attack_names(attacks)
     package = reference.describe() if REFERENCE in names else None
     y = torch.as_tensor(y, device="cpu")

@@ -28,6 +28,7 @@ from fastcore_at.methods.pgi import Pco, Pgi
 from fastcore_at.methods.random_starts import Fgsm, FgsmBr, FgsmNr, FgsmRs, NFgsm, Pgd, PgdSmoothed, ZeroGrad
 from fastcore_at.methods.sdi import Sdi
 from fastcore_at.methods.slat import Slat
+from fastcore_at.methods.slips import check_attributes
 from fastcore_at.methods.standard import Standard
 from fastcore_at.methods.state import State, Task, read_images, write_images
 from fastcore_at.methods.trades import Mart, Trades
@@ -117,6 +118,7 @@ def find_method(method: str | type[Method]) -> type[Method]:
         raise InputError(f"{method} is not a subclass of fastcore_at.methods.Method.")
     if found.__abstractmethods__:
         raise InputError(f"{method} must define loss(self, network, batch).")
+    check_attributes(found)
     return found
 
 

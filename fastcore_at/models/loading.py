@@ -10,6 +10,7 @@ from fastcore_at.errors import InputError
 from fastcore_at.models.checkpoint import OWN_MODULE, Card, find_checkpoint, is_ours, read_checkpoint
 from fastcore_at.models.foreign import read_weights
 from fastcore_at.models.matching import State, TooLargeError, build_for, fitting_models, misfits, renamed
+from fastcore_at.models.modules import check_module
 from fastcore_at.models.normalization import Normalization, Numbers, choose_normalization
 from fastcore_at.models.plausibility import check_plausible
 from fastcore_at.models.trust import trusted_name
@@ -83,7 +84,8 @@ def open_checkpoint(
         state, entry = read_weights(path, entry)
         if model is None:
             raise InputError(f"{path} does not say which model it fills. {_advice(state)}")
-    if isinstance(model, nn.Module):
+    if not isinstance(model, str):
+        check_module(model)
         network, name = model, OWN_MODULE
     else:
         model = plain_name(model)

@@ -1,6 +1,7 @@
 """Small helpers for any nn.Module."""
 
 import contextlib
+import os
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -48,3 +49,11 @@ def logits_of(output: Any) -> Tensor:
         found = f"shape {tuple(output.shape)}" if isinstance(output, Tensor) else type(output).__name__
         raise InputError(f"The model must return logits of shape (batch, classes), but returned {found}.")
     return output
+
+
+def check_module(model: object) -> None:
+    if isinstance(model, str | os.PathLike):
+        raise InputError(f"Expected an nn.Module, not a path. Use fat.load({os.fspath(model)!r}).")
+    if not isinstance(model, nn.Module):
+        hint = " Call it to make one." if callable(model) else ""
+        raise InputError(f"Expected an nn.Module, not a {type(model).__name__}.{hint}")

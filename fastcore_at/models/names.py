@@ -46,4 +46,4 @@ def check_model_name(name: str) -> None:
     """What follows a colon is checked only when the model is built."""
     if name not in BUILT_IN and ":" not in name and not wide_sizes(name):
         choices = ", ".join([*BUILT_IN, "wrn-D-K", "torchvision:NAME", "timm:NAME"])
-        raise InputError(f"Unknown model {name!r}. Use {choices} or MODULE:FACTORY.")
+        raise InputError(f"Unknown model {name!r}. Use {choices} or MODULE:FACTORY, such as my_model:make.")

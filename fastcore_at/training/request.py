@@ -15,6 +15,7 @@ from fastcore_at.loaders import Source
 from fastcore_at.loaders.sources import is_built_in
 from fastcore_at.methods import Method, find_method, method_name
 from fastcore_at.models.checkpoint import OWN_MODULE
+from fastcore_at.models.modules import check_module
 from fastcore_at.training.config_file import read_settings
 from fastcore_at.training.recipes import read_recipe
 from fastcore_at.training.settings import SOURCE_KEYS, check_keys, overlay
@@ -53,8 +54,9 @@ def read_request(keywords: Mapping[str, Any], config: str | Path | None) -> Requ
 
     method = find_method(given.get("method", "law"))
     given["method"] = method_name(method)
-    module = given["model"] if isinstance(given.get("model"), nn.Module) else None
+    module = given["model"] if callable(given.get("model")) else None
     if module is not None:
+        check_module(module)
         given["model"] = OWN_MODULE
     elif given.get("model") == OWN_MODULE:
         raise InputError("That run trained your own module. Pass it again as model=.")

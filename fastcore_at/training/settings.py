@@ -114,6 +114,12 @@ def check_keys(method: type[Method], given: Mapping[str, Any]) -> dict[str, Any]
         raise InputError(f"The method's option {clashes[0]} has the name of a training setting. Rename it.")
     kinds = option_types(Settings) | of_method
     if strays := given.keys() - kinds.keys():
+        if plain := sorted(
+            key for key in strays - set(method.fixed) if isinstance(getattr(method, key, None), int | float)
+        ):
+            raise InputError(
+                f"{plain[0]} is an option only once it is annotated, as in `{plain[0]}: float = ...`."
+            )
         options = {name: other.option_types() for name, other in METHODS.items()}
         check_owners(strays, method_name(method), method.fixed, options)
     converted = convert_all(given, kinds)

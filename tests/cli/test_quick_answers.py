@@ -17,6 +17,11 @@ from fastcore_at.training.settings import resolve
 
 ANSWERS = {
     "--help": "Adversarial training",
+    "train -h": "--ffcv",
+    "--version": "fastcore-at 0.",
+    "train --set epsilon=0.1": "Here that is eps",
+    "train --set alpha=2/255": "in units of eps",
+    "sweep --methods trades,law --set kl_weight=1": "For law: ",
     "sweep --help": "--vary",
     "methods": "las-awp: ",
     "methods law": "averaging=none|ema|se-ema|auto-ema",
