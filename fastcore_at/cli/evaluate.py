@@ -12,7 +12,7 @@ Text = str | None
 
 
 def command(
-    source: Annotated[Path, Argument(metavar="RUN|CHECKPOINT")],
+    source: Annotated[Path, Argument(metavar="RUN|CHECKPOINT", help="A run's folder, or a file of weights.")],
     attacks: Annotated[
         str,
         Option(
@@ -22,23 +22,34 @@ def command(
     ] = "clean,pgd-10",
     checkpoint: Annotated[str, Option(help="best or last.")] = "best",
     data: Annotated[
-        Text, Option(metavar="SOURCE", help="[default: the run's test set, else its hold-out]")
+        Text,
+        Option(
+            metavar="SOURCE", help="The images to score.  [default: the run's test set, else its hold-out]"
+        ),
     ] = None,
     samples: Annotated[
         int | None, Option(help="Score only so many: the first, or some of each class if sorted by class.")
     ] = None,
-    eps: Annotated[Text, Option(help="[default: that of training, else 8/255, or 0.5 in l2]")] = None,
+    eps: Annotated[
+        Text,
+        Option(
+            help="The attack's radius, such as 8/255.  [default: that of training, else 8/255, or 0.5 in l2]"
+        ),
+    ] = None,
     norm: Annotated[Text, Option(help="linf or l2.  [default: that of training]")] = None,
     step_size: Annotated[Text, Option(help="Of pgd-N and cw-N.  [default: eps/4]")] = None,
     restarts: Annotated[int, Option(help="Of single attacks. The aa suites keep their standard one.")] = 1,
-    seed: int = 0,
-    model: Annotated[Text, Option(help="[default: the model that the checkpoint names]")] = None,
+    seed: Annotated[int, Option(help="Of the attacks' random starts.")] = 0,
+    model: Annotated[
+        Text,
+        Option(help="A model's name, or MODULE:FACTORY.  [default: the model that the checkpoint names]"),
+    ] = None,
     normalization: Annotated[
         Text,
         Option(help="Of another project's checkpoint: none, cifar10, cifar100, svhn, engstrom or imagenet."),
     ] = None,
     mean: Annotated[Text, Option(help="With --std, any other normalization, such as 0.5,0.5,0.4.")] = None,
-    std: Text = None,
+    std: Annotated[Text, Option(help="Goes with --mean, such as 0.25,0.25,0.25.")] = None,
     entry: Annotated[Text, Option(help="Which state dict, in a file that holds several.")] = None,
     image_size: Annotated[int | None, Option(help="Resize and crop --data to this square.")] = None,
     loader: Annotated[
@@ -47,7 +58,9 @@ def command(
     check: Annotated[
         bool, Option(help="Refuse a model or normalization that clean images show to be wrong.")
     ] = True,
-    batch_size: int | None = None,
+    batch_size: Annotated[
+        int | None, Option(help="Images attacked at once. Lower it to save memory.")
+    ] = None,
     precision: Annotated[
         str, Option(help="Of the search: auto, fp32, fp16 or bf16. Scores are always taken in fp32.")
     ] = "auto",
@@ -61,7 +74,10 @@ def command(
     ] = None,
     as_json: Annotated[bool, Option("--json", help="Print one JSON object.")] = False,
 ) -> None:
-    """Measure clean and robust accuracy. The same command again resumes an evaluation that was killed."""
+    """Measure clean and robust accuracy.
+
+    The same command again resumes an evaluation that was killed.
+    """
     given = {key: value for key, value in locals().items() if key != "as_json"}
     check_options(given)
 

@@ -52,6 +52,8 @@ def _heading(report: Report) -> Iterator[str]:
         yield f"{report['checkpoint']}: as {report['model']}, with normalization {report['normalization']}"
     else:
         yield f"{report['checkpoint']}: {report['weights']} weights of epoch {report['epoch']:g}"
+    if report["unfinished"]:
+        yield f"the run is unfinished: {report['unfinished']}"
     chose = ", which also chose this checkpoint" if report["split_chose_checkpoint"] else ""
     yield f"{report['samples']} images of {report['data']}, {report['split']} split{chose}"
     stepped = any(name.startswith(("pgd-", "cw-")) for name in report["accuracy"])
@@ -62,7 +64,8 @@ def _heading(report: Report) -> Iterator[str]:
 def _scores(report: Report) -> Iterator[str]:
     for name, score in report["accuracy"].items():
         (low, high), stages, title = (report[key][name] for key in ("intervals", "stages", "titles"))
-        remarks = [title] if title != name else []
+        remarks = [f"class-balanced {report['balanced_accuracy'][name]:.2f}%"] * report["skewed_classes"]
+        remarks += [title] if title != name else []
         if name == "aa-reference":
             remarks.append(" ".join(report["reference"].values()))
         elif len(stages) == 1:
@@ -84,6 +87,8 @@ def _effort(stage: Report) -> str:
 
 def _notes(report: Report) -> Iterator[str]:
     yield "in brackets: 95% confidence intervals"
+    if report["skewed_classes"]:
+        yield "class-balanced: the mean of the classes' own scores, since their sizes differ"
     for key, words in (("stored", "stored in"), ("examples", "examples in")):
         if report[key]:
             yield f"{words} {report[key]}"

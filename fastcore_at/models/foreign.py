@@ -85,10 +85,10 @@ def _check_archive(path: Path) -> None:
 
 
 def _holding_code(path: Path, kind: str) -> InputError:
-    return InputError(
-        f"{path} holds code ({kind}), which is never run from a file. "
-        "Save the weights alone: torch.save(model.state_dict(), PATH)."
-    )
+    advice = "Save the weights alone: torch.save(model.state_dict(), PATH)."
+    if kind == _PROGRAMS["archive_format"]:
+        advice = "Name the run or the checkpoint that it was exported from."
+    return InputError(f"{path} holds code ({kind}), which is never run from a file. {advice}")
 
 
 def _read(path: Path) -> Any:

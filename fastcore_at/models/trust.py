@@ -10,15 +10,18 @@ from fastcore_at.models.checkpoint import OWN_MODULE, Card
 from fastcore_at.models.names import is_factory
 
 
-def _mark(name: str, source: Path) -> Path:
-    """Exists if this user has trained with the file as it is now. Nothing in a run's folder can prove that:
-    whoever wrote the folder could put a file beside it, and the file's hash into it.
+def _marks(name: str, source: Path) -> list[Path]:
+    """One exists if this user has trained with the file as it is now. Nothing in a run's folder can prove
+    that: whoever wrote the folder could put a file beside it, and the file's hash into it.
     """
     # Imported late: a built-in model loads without the kernels.
     from fastcore_at.kernels.network.choices import cache_folder
 
-    key = hashlib.sha256(ascii([name, str(source.resolve()), plugins.digest(source)]).encode()).hexdigest()
-    return cache_folder().with_name("trained") / key
+    status, digest = source.stat(), plugins.digest(source)
+    # The second follows the very file when its folder moves. No copy has it.
+    places = str(source.resolve()), (status.st_dev, status.st_ino, status.st_mtime_ns, status.st_ctime_ns)
+    keys = (hashlib.sha256(ascii([name, place, digest]).encode()).hexdigest() for place in places)
+    return [cache_folder().with_name("trained") / key for key in keys]
 
 
 def trust(name: str) -> str:
@@ -27,7 +30,8 @@ def trust(name: str) -> str:
         return ""
     # Without the mark, the user only has to name the model again.
     with contextlib.suppress(OSError):
-        _mark(name, source).mkdir(parents=True, exist_ok=True)
+        for mark in _marks(name, source):
+            mark.mkdir(parents=True, exist_ok=True)
     return plugins.digest(source)
 
 
@@ -39,12 +43,16 @@ def trusted_name(path: Path, card: Card) -> str:
         )
     if is_factory(card.model):
         source = plugins.local_source(card.model)
-        if not (
-            source and plugins.digest(source) == card.model_digest and _mark(card.model, source).exists()
-        ):
-            raise InputError(
-                f"{path} was trained with {card.model}, which is not a file in the working folder that you "
-                f"have trained with as it is now. If you trust that code, pass --model {card.model}, "
-                "or model= in Python."
-            )
+        if source is None:
+            problem = "is not in the working folder"
+        elif plugins.digest(source) != card.model_digest:
+            problem = "has changed since training"
+        elif not any(mark.exists() for mark in _marks(card.model, source)):
+            problem = "was copied here, or trained with by someone else"
+        else:
+            return card.model
+        raise InputError(
+            f"{path} needs the model {card.model}, whose file {problem}. "
+            f"If you trust that code, pass --model {card.model}, or model= in Python."
+        )
     return card.model

@@ -10,7 +10,10 @@ from fastcore_at.reporting.records import Group, Trial
 # Methods differ in most settings by their nature. These are worth naming even between methods.
 _HEADLINE = ("model", "eps", "norm", "epochs")
 # These follow from other settings, so they are named only if nothing else differs.
-_DERIVED = ("val_samples", "validations", "watch_samples", "hold_out", "model_digest", "data_digest")
+_DERIVED = (
+    *("val_samples", "validations", "watch_samples", "hold_out"),
+    *("model_digest", "factory_digest", "data_digest"),
+)
 
 
 def same_experiments(trials: Iterable[Trial]) -> list[list[Trial]]:
@@ -38,11 +41,22 @@ def group_runs(trials: Sequence[Trial]) -> list[Group]:
     groups = [Group("", part[0].settings["method"], part) for part in parts]
     several_sets = len({group.settings["data_digest"] for group in groups}) > 1
     for group in groups:
-        keys = [key for key in _differing(groups) if key in _HEADLINE]
-        keys += _telling([other for other in groups if other.method == group.method], keys, several_sets)
+        peers = [other for other in groups if _may_meet(group, other)]
+        keys = [key for key in _differing(peers) if key in _HEADLINE]
+        keys += _telling([other for other in peers if other.method == group.method], keys, several_sets)
         data = [group.trials[0].data] * several_sets
         group.label = ", ".join([group.method, *data, *(setting_text(key, group) for key in keys)])
     return groups + [Group(trial.folder.name, "", [trial]) for trial in trials if not trial.settings]
+
+
+def _may_meet(first: Group, second: Group) -> bool:
+    """In one table. If not, the captions name the settings that set them apart."""
+    if first.settings["data_digest"] == second.settings["data_digest"]:
+        return True
+    if not (first.finished and second.finished):
+        return True
+    ours, theirs = ({s.conditions for t in group.trials for s in t.scores} for group in (first, second))
+    return bool(ours & theirs)
 
 
 def label_apart(groups: Sequence[Group]) -> None:

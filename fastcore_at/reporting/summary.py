@@ -65,7 +65,7 @@ def summarize(groups: Sequence[Group]) -> list[Summary]:
         for trial in group.finished
         for conditions in dict.fromkeys(score.conditions for score in trial.scores)
     )
-    ranked = sorted(runs, key=lambda each: (each.in_training, -runs[each], -each.samples))
+    ranked = sorted(runs, key=lambda each: (each.in_training, -runs[each], -each.samples, each.balanced))
     summaries = []
     for place, conditions in enumerate([*ranked] or [None]):
         lines = [line for group in groups for line in _lines(group, groups, conditions, place == 0)]
@@ -127,7 +127,7 @@ def _comparable(group: Group, conditions: Conditions) -> Published | None:
     published = group.published
     if published is None or conditions.split != "test" or conditions.norm != published.norm:
         return None
-    return published if isclose(conditions.eps, published.eps) else None
+    return published if isclose(conditions.eps, published.eps) and not conditions.balanced else None
 
 
 def _cost(group: Group, trials: list[Trial], groups: Sequence[Group]) -> Cost:

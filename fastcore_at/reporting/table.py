@@ -153,7 +153,8 @@ def _alarms(lines: Iterable[Line]) -> Iterator[str]:
 def _explanations(summary: Summary) -> Iterator[str]:
     lines, conditions = summary.lines, summary.conditions
     if conditions is not None:
-        yield "Mean ± sample standard deviation over n seeds."
+        if any(spread.n > 1 for line in lines for spread in line.scores.values()):
+            yield "Mean ± sample standard deviation over n seeds."
         if conditions.in_training:
             yield "These are the runs' own validation scores. For test scores, run fastcore-at eval on each."
     if any(line.chose_checkpoint for line in lines):
@@ -170,6 +171,7 @@ def _explanations(summary: Summary) -> Iterator[str]:
     for group in groups:
         if (
             conditions
+            and not conditions.balanced
             and group.published
             and not any(line.published for line in lines if line.group is group)
         ):

@@ -16,7 +16,8 @@ from fastcore_at.errors import InputError
 from fastcore_at.loaders import Data
 from fastcore_at.loaders.feeds import Choice, choose_loader, open_feed
 from fastcore_at.loaders.training_feed import TrainingFeed
-from fastcore_at.models.checkpoint import Card, with_normalization
+from fastcore_at.models import evaluating
+from fastcore_at.models.checkpoint import Card, is_own_model, with_normalization
 from fastcore_at.models.initialization import start_as_identity, whiten_stem
 from fastcore_at.models.names import is_factory
 from fastcore_at.models.trust import trust
@@ -38,6 +39,8 @@ class Assembly:
     loader: Choice
     card: Card
     validator: Validator
+    outputs: int
+    ends_in_softmax: bool
 
 
 def assemble(job: Job, model: nn.Module, ranks: Ranks, config: dict[str, Any]) -> Assembly:
@@ -54,6 +57,7 @@ def assemble(job: Job, model: nn.Module, ranks: Ranks, config: dict[str, Any]) -
         raise InputError(f"The labels go up to {data.num_classes - 1}, but the model has {classes} outputs.")
     for size in filter(None, (phase.image_size for phase in timetable.phases)):
         probe(model, sample.new_zeros(*sample.shape[:2], size, size))
+    softmax = is_own_model(settings.model) and _gives_probabilities(model, sample)
     _initialize(model, job)
     for weight in (parameter for parameter in model.parameters() if parameter.ndim == 4):
         weight.data = weight.detach().to(memory_format=layout)
@@ -78,7 +82,14 @@ def assemble(job: Job, model: nn.Module, ranks: Ranks, config: dict[str, Any]) -
         )
 
     state = State(model, optimizer, engine, timetable.total, config, job.defaults)
-    return Assembly(state, Feeding(timetable, engine, open_for), loader, card, validator)
+    return Assembly(state, Feeding(timetable, engine, open_for), loader, card, validator, classes, softmax)
+
+
+def _gives_probabilities(model: nn.Module, sample: torch.Tensor) -> bool:
+    # A model that draws random numbers must not move the run's.
+    with torch.no_grad(), evaluating(model), torch.random.fork_rng([sample.device] * sample.is_cuda):
+        outputs = model(sample.clone(memory_format=torch.contiguous_format))
+    return bool(outputs.min() >= 0 and (outputs.sum(1) - 1).abs().max() <= 1e-5)
 
 
 def _initialize(model: nn.Module, job: Job) -> None:

@@ -142,6 +142,8 @@ def differences(stored: Mapping[str, Any], now: Mapping[str, Any], defaults: Map
         if key not in (*INCIDENTAL, "identity") and was[key] != now.get(key)
     ]
     before, after = stored["identity"], now["identity"]
+    # Like a setting, the factory's hash may be newer than the run.
+    before = {"factory": after.get("factory")} | before
     return changes + [f"the content of {key}" for key in after | before if before.get(key) != after.get(key)]
 
 

@@ -15,7 +15,10 @@ _POLL_SECONDS, _MOST_STEPS_BETWEEN_POLLS = 0.5, 64
 
 
 class Stopped(FastcoreError):
-    """A signal ended the work early."""
+    """A signal ended the work early. Its arguments are what happened and, if it can, how to go on."""
+
+    def __str__(self) -> str:
+        return " ".join(self.args)
 
 
 @contextlib.contextmanager
@@ -41,7 +44,9 @@ def deferred_signals(
     try:
         yield received
     except Stopped as stop:
-        say(str(stopped := stop))
+        stopped = stop
+        # The KeyboardInterrupt that follows a Ctrl-C says how to go on.
+        say(stop.args[0] if received[:1] == [signal.SIGINT] else str(stop))
     finally:
         for number, handler in before.items():
             signal.signal(number, handler or signal.SIG_DFL)

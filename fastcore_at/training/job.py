@@ -11,6 +11,8 @@ from fastcore_at.errors import InputError
 from fastcore_at.loaders import check_labels, open_source
 from fastcore_at.loaders.sources import source_name
 from fastcore_at.methods import METHODS, Method
+from fastcore_at.models.names import is_factory
+from fastcore_at.plugins import import_named
 from fastcore_at.training import validation
 from fastcore_at.training.identity import code_digest
 from fastcore_at.training.presets import image_size_for
@@ -30,7 +32,7 @@ class Job:
     device: torch.device
     identity: dict[str, str]
     skipped: int
-    """Corrupt files that were left out."""
+    """Unreadable files that were left out."""
     defaults: dict[str, Any]
     """What a run had that was written before a setting existed."""
 
@@ -71,6 +73,8 @@ def plan(request: Request, stored: dict[str, Any], device: torch.device) -> Job:
         identity["extra_data"] = splits.extra.fingerprint()
     if request.method not in METHODS.values():
         identity["method"] = code_digest([request.method])
+    if is_factory(settings.model):
+        identity["factory"] = code_digest([import_named(settings.model)])
     settings = validation.plan(settings, method, splits, device)
     defaults = {
         # A default of None stands for whatever is worked out.

@@ -3,10 +3,12 @@
 import contextlib
 import dataclasses
 import functools
+import math
 import time
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
@@ -21,16 +23,21 @@ from fastcore_at.training.interrupts import Poll, Stopped, deferred_signals
 from fastcore_at.training.progress import Display, Pace, clock, training_summary
 from fastcore_at.training.settings import Settings
 from fastcore_at.training.state import State
+from fastcore_at.training.stopwatch import ColdSteps
 from fastcore_at.training.usage import Usage
 from fastcore_at.training.validation import ROBUST, WATCHED, Validator
 
 # An epoch's end is saved too, unless saving would take over this share of the time.
 _SAVING_SHARE = 0.03
 _ANOTHER_OUT = "A run that has saved keeps its settings, so other ones need another --out."
+_NEVER_FINITE = (
+    "The loss was not finite from the first step on, so the rate is not the cause. Look in the method's "
+    "loss and the model's outputs for a logarithm or a root of a negative number, or a division by zero."
+)
 
 
 class Diverged(FastcoreError):
-    """The weights are no longer finite."""
+    """The weights or the loss are not finite."""
 
 
 def scores_text(scores: Mapping[str, Any]) -> str:
@@ -75,6 +82,7 @@ class Loop:
         self._usage = Usage(self._engine.device, self._ranks.world)
         self._board = Board(run, settings.tensorboard and self._ranks.leads)
         self._signals: list[int] = []
+        self._cold = ColdSteps()
         self._saved_at, self._saving_seconds = time.perf_counter(), 0.0
 
     def train(self, on_first_step: Callable[[], None]) -> None:
@@ -103,7 +111,11 @@ class Loop:
         self._display.begin(f"epoch {epoch + 1}/{self._settings.epochs}", feed.order.batch_size)
         earlier, started, start_up = state.log.epoch_seconds, time.perf_counter(), engine.start_up_seconds
         self._usage.restart()
+        self._cold.begin_epoch()
+        side, skips = timetable.phase_of(epoch).image_size, engine.precision == "fp16"
+        overflows = torch.zeros((), dtype=torch.int64, device=engine.device)
         for position in positions:
+            began = time.perf_counter() - engine.start_up_seconds
             rate, momentum = timetable.rates(engine.steps)
             for group in state.optimizer.param_groups:
                 pull = (
@@ -115,13 +127,22 @@ class Loop:
             if engine.start_up_seconds != start_up:
                 started, start_up = started + engine.start_up_seconds - start_up, engine.start_up_seconds
                 self._usage.restart()
+            if skips:
+                overflows += ~engine.metrics.latest[0].isfinite()
+            elif engine.steps == 1 and not self._loss_is_finite():
+                raise Diverged(_NEVER_FINITE)
             self._after_step()
             self._after_step = lambda: None
             self._display.stepped(engine.steps, epoch, engine.metrics)
-            state.log.epoch_seconds = earlier + time.perf_counter() - started
+            if engine.device.type == "cpu":
+                seconds = time.perf_counter() - engine.start_up_seconds - began
+                self._cold.add(side, feed.order.sizes[batch], seconds)
+            state.log.epoch_seconds = earlier + time.perf_counter() - started - self._cold.in_epoch
             self._save_if_due()
-        self._check_finite()
-        state.log.epoch_seconds = earlier + time.perf_counter() - started
+        if int(overflows) == engine.steps:
+            raise Diverged(f"{_NEVER_FINITE} If fp16 overflows, use --precision bf16.")
+        self._check_finite(mostly_overflows=2 * int(overflows) > len(positions))
+        state.log.epoch_seconds = earlier + time.perf_counter() - started - self._cold.in_epoch
 
     def _close_epoch(self, epochs_done: int) -> None:
         engine, log = self._engine, self._state.log
@@ -136,7 +157,7 @@ class Loop:
             "attack_success_rate": 100 - means["accuracy"],
             "average_updates": int(engine.average_updates),
             "seconds": log.epoch_seconds,
-            "start_up_seconds": engine.start_up_seconds,
+            "start_up_seconds": engine.start_up_seconds + self._cold.start_up,
             **({"method": log.review} if log.review else {}),
         }
         speed = f"{int(engine.metrics.samples) / max(log.epoch_seconds, 1e-9):,.0f} img/s"
@@ -156,8 +177,13 @@ class Loop:
         left = self._display.pace.seconds_left(engine.steps, epochs_done)
         self._display.say(f"{line} | {clock(left)} left" if left else line)
         if row["train"]["loss"] is None:
+            self._display.say(f"The loss overflowed fp16 in some steps of epoch {epochs_done}.", alarm=True)
+        shut = [earlier["train"].get("gate") == 0 for earlier in log.rows]
+        if shut[-1] and not any(shut[:-1]) and not self._average_is_warm():
             self._display.say(
-                f"The loss was not finite in epoch {epochs_done}. Try a lower --lr.", alarm=True
+                f"Auto-EMA's gate stayed shut for all of epoch {epochs_done}, so the average stands still, "
+                f"at {row['average_updates']} updates. Unless the gate opens, the average is not used: the "
+                "last checkpoint has the live weights, and so has the best if they score higher."
             )
         if row.get("collapsed") and not any(earlier.get("collapsed") for earlier in log.rows[:-1]):
             self._display.say(
@@ -242,7 +268,7 @@ class Loop:
             self._save()
         if stops:
             raise Stopped(
-                f"Stopped and saved at step {self._engine.steps}. The same command resumes the run."
+                f"Stopped and saved at step {self._engine.steps}.", "The same command resumes the run."
             )
 
     def _last_card(self) -> Card:
@@ -274,10 +300,19 @@ class Loop:
         self._saved_at = time.perf_counter()
         self._saving_seconds = self._saved_at - started
 
-    def _check_finite(self) -> None:
+    def _loss_is_finite(self) -> bool:
+        """At every step of this epoch so far. The sum is that of all ranks."""
+        return math.isfinite(self._engine.metrics.sums[0])
+
+    def _check_finite(self, mostly_overflows: bool = False) -> None:
+        """fp16 skips a step that overflows, so there a few such losses do no harm."""
         if not self._state.is_finite():
-            raise Diverged(
-                f"The weights became non-finite by step {self._engine.steps}, so the run stopped. "
-                "Its earlier checkpoints are untouched. Try a lower --lr, or --set clip_norm=10. "
-                + _ANOTHER_OUT
-            )
+            what = "weights"
+        elif mostly_overflows or not (self._engine.precision == "fp16" or self._loss_is_finite()):
+            what = "loss"
+        else:
+            return
+        raise Diverged(
+            f"The {what} became non-finite by step {self._engine.steps}, so the run stopped. "
+            f"Its earlier checkpoints are untouched. Try a lower --lr, or --set clip_norm=10. {_ANOTHER_OUT}"
+        )

@@ -133,8 +133,10 @@ class Display:
 
 
 def training_summary(means: dict[str, float]) -> str:
-    before = f"{means['reference_accuracy']:.1f} > " if "reference_accuracy" in means else ""
-    return f"acc {before}{means['accuracy']:.1f}"
+    if "reference_accuracy" not in means:
+        return f"acc {means['accuracy']:.1f}"
+    # Not "clean": some methods take the first at the attack's random start.
+    return f"acc {means['reference_accuracy']:.1f} before the attack, {means['accuracy']:.1f} after"
 
 
 def clock(seconds: float) -> str:

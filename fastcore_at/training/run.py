@@ -17,6 +17,7 @@ from fastcore_at.methods import Method
 from fastcore_at.models import build_model
 from fastcore_at.models.checkpoint import is_own_model, read_checkpoint
 from fastcore_at.options import in_255ths
+from fastcore_at.reporting.records import counted
 from fastcore_at.training.assembly import Assembly, assemble
 from fastcore_at.training.config_file import write_config
 from fastcore_at.training.folder import Run, as_stored, check_same_run, locked, stored_config, write_history
@@ -29,6 +30,7 @@ from fastcore_at.training.settings import INCIDENTAL, Settings
 from fastcore_at.training.splits import as_tensors
 
 _MOST_REVIEWED = 1000
+_MOST_NAMED = 10
 _SMALLER_START = "Use a smaller --model or --set image_size, or stream the data with --loader torch."
 
 
@@ -143,6 +145,10 @@ def _train(run: Run, job: Job, model: nn.Module, display: Display, ranks: Ranks)
             display.say(f"The run in {run.path} is already finished.")
             return
         display.say(_introduction(run, job, parts, ranks))
+        if parts.ends_in_softmax:
+            display.say(
+                "The model ends in a softmax, which weakens the attack. Return the logits.", alarm=True
+            )
         loop.train(lambda: ranks.lead(claim_folder))
 
 
@@ -164,11 +170,14 @@ def _introduction(run: Run, job: Job, parts: Assembly, ranks: Ranks) -> str:
     extra = f" and {len(splits.extra)} extra, {settings.extra_share:.0%} of a batch" if splits.extra else ""
     lines = [
         f"{settings.method} on {settings.model}, preset {settings.preset}, "
-        f"eps {in_255ths(job.method.eps)} ({job.method.norm}), augmentation: {phases[-1].augmentation}"
+        f"eps {in_255ths(job.method.eps)} ({job.method.norm}){_attack_text(job.method)}, "
+        f"augmentation: {phases[-1].augmentation}"
         f"{', inputs standardised inside the model' if settings.mean else ''}",
-        f"{len(splits.train)} training images{extra}, {settings.epochs} epochs, "
-        f"{settings.schedule} schedule, lr {settings.lr:g}, {engine.precision} on {job.device}",
-        f"loader {parts.loader}" + (f"; {job.skipped} corrupt files skipped" if job.skipped else ""),
+        f"{len(splits.train)} training images of {'x'.join(map(str, splits.train.shape))}{extra}, "
+        + _classes_text(splits.train, parts.outputs),
+        f"{settings.epochs} epochs, {settings.schedule} schedule, "
+        f"lr {settings.lr:g}, {engine.precision} on {job.device}",
+        f"loader {parts.loader}" + (f"; {job.skipped} unreadable files skipped" if job.skipped else ""),
     ]
     if ranks.joined:
         lines.append(f"ranks: {ranks.world}, each with {settings.batch_size // ranks.world} of a batch")
@@ -178,12 +187,31 @@ def _introduction(run: Run, job: Job, parts: Assembly, ranks: Ranks) -> str:
         for phase in phases
         if len(phases) > 1
     ]
+    some = f"{settings.val_samples} of the " * (settings.val_samples != len(splits.validation))
+    often = "once, at the end" if settings.validations == 1 else f"{settings.validations} times"
     lines += [
-        f"best is chosen on {settings.val_samples} {splits.validation_name} images, "
-        f"after {settings.validations} of the epochs",
+        f"best is chosen on {some}{len(splits.validation)} {splits.validation_name} images, "
+        f"validated {often}",
         f"resuming {run.path} at step {engine.steps}" if engine.steps else f"writing to {run.path}",
     ]
     return "\n".join(lines)
+
+
+def _attack_text(method: Method) -> str:
+    offered = method.option_types()
+    if "step_scale" not in offered:
+        return ""
+    size = in_255ths(method.step_scale * method.eps)
+    if "steps" not in offered:
+        return f", attack step size {size}"
+    return f", {counted(method.options()['steps'], 'attack step')} of {size}"
+
+
+def _classes_text(data: Data, outputs: int) -> str:
+    names = data.class_names or ()
+    shown = ", ".join(names[:_MOST_NAMED]) + ", ..." * (len(names) > _MOST_NAMED)
+    spare = f", but the model has {outputs} outputs" * (outputs > data.num_classes)
+    return f"{data.num_classes} classes{f' ({shown})' * bool(names)}{spare}"
 
 
 def _reviewed(data: Data, size: int) -> Iterator[tuple[Tensor, Tensor]]:

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -78,6 +79,12 @@ def split(data: Data, fingerprint: str, sources: dict[str, Source], settings: Se
     count = settings.hold_out or max(min(max(1000, 5 * data.num_classes), len(data) // 10), 1)
     train, held = hold_out(data, count, settings.seed)
     return Splits(train, held, "hold-out", count, extra)
+
+
+def is_skewed(labels: np.ndarray) -> bool:
+    """Whether the classes differ enough in size for plain accuracy to mislead."""
+    sizes = np.unique(labels, return_counts=True)[1]
+    return bool(sizes.max() > 1.5 * sizes.min())
 
 
 def in_stratified_order(data: Data, seed: int) -> Data:

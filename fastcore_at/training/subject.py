@@ -1,5 +1,6 @@
 """What `eval` scores: a checkpoint's model, on the right images, with a record of which those are."""
 
+import contextlib
 import hashlib
 import logging
 from dataclasses import dataclass
@@ -20,10 +21,13 @@ from fastcore_at.models.checkpoint import Card, find_checkpoint, is_own_model
 from fastcore_at.models.loading import open_checkpoint
 from fastcore_at.models.normalization import Numbers, choose_normalization
 from fastcore_at.options import Count, convert
+from fastcore_at.reporting.manifest import MANIFEST
 from fastcore_at.training.folder import Run
 from fastcore_at.training.identity import model_digest
+from fastcore_at.training.relocation import locate, moved_error
 from fastcore_at.training.request import IN_MEMORY
-from fastcore_at.training.splits import as_tensors, conform, in_stratified_order, read_held
+from fastcore_at.training.results import stored_results
+from fastcore_at.training.splits import as_tensors, conform, in_stratified_order, is_skewed, read_held
 
 logger = logging.getLogger("fastcore_at")
 
@@ -62,12 +66,14 @@ def open_subject(
 ) -> Subject:
     samples, where = convert("samples", samples, Count | None), choose_device(device)
     loader = convert("loader", loader, Literal["auto", "torch", "resident"])
+    if Path(source, MANIFEST).expanduser().is_file():
+        raise InputError(f"{source} is a sweep. Use `fastcore-at report {source}`, or name one of its runs.")
     path = find_checkpoint(source, checkpoint)
     loaded = open_checkpoint(path, model, choose_normalization(normalization, mean, std), entry)
     card, run = loaded.card, Run(path.parent)
     config = _config_of(run, card)
     images, origin, split = (
-        _given_data(data, image_size, card, config) if data else _own_data(image_size, card, config)
+        _given_data(data, image_size, card, config) if data else _own_data(image_size, card, run, config)
     )
     weights_digest = _digest(loaded.network)
     whole = loaded.whole().to(where)
@@ -86,6 +92,7 @@ def open_subject(
         logger.warning("%s", warning)
 
     skipped, places = len(images.skipped), np.arange(len(images))
+    skewed = is_skewed(images.labels) or bool(card and card.validation.get("balanced"))
     if samples is not None:
         places = _fair_part(images.labels, samples)
         images = images.take(places)
@@ -104,6 +111,8 @@ def open_subject(
         "data": origin,
         "split": split,
         "skipped_files": skipped,
+        "skewed_classes": skewed,
+        "unfinished": _unfinished(run, config),
         "split_chose_checkpoint": card and path.stem != "last" and card.validation.get("split") == split,
         "checkpoint": str(path),
         "entry": loaded.entry,
@@ -111,6 +120,14 @@ def open_subject(
         **{key: card and getattr(card, key) for key in ("weights", "epoch", "method")},
     }
     return Subject(whole, images, places, card, run if config else None, facts | identity, identity, warnings)
+
+
+def _unfinished(run: Run, config: dict[str, Any]) -> str | None:
+    # A lost log does not stop an evaluation.
+    with contextlib.suppress(InputError, OSError):
+        if config and (done := len(run.history)) < config["epochs"]:
+            return f"{done} of {config['epochs']} epochs"
+    return None
 
 
 def _fair_part(labels: np.ndarray, count: int) -> np.ndarray:
@@ -158,7 +175,9 @@ def _given_data(
     return images, source, "test" if is_test else "given"
 
 
-def _own_data(image_size: int | None, card: Card | None, config: dict[str, Any]) -> tuple[Data, str, str]:
+def _own_data(
+    image_size: int | None, card: Card | None, run: Run, config: dict[str, Any]
+) -> tuple[Data, str, str]:
     """The run's test set, else its validation set, else its hold-out."""
     if card is None or not config:
         raise InputError("This checkpoint is not in its run's folder, so name the images with --data.")
@@ -166,16 +185,30 @@ def _own_data(image_size: int | None, card: Card | None, config: dict[str, Any])
         raise InputError(
             "--image-size goes with --data. A run's own images keep the size that it trained at."
         )
-    training = config["data"]
     if config["test_data"] not in ("", IN_MEMORY):
-        return _given_data(config["test_data"], None, card, config)
+        return _named_data("test_data", locate(config["test_data"], run, config), card, run, config)
+    training = locate(config["data"], run, config)
     if training != IN_MEMORY and has_split(training, "test"):
-        return _given_data(training, None, card, config)
+        return _named_data("data", training, card, run, config)
     if config["val_data"] not in ("", IN_MEMORY):
-        return _given_data(config["val_data"], None, card, config)
+        return _named_data("val_data", locate(config["val_data"], run, config), card, run, config)
     if training == IN_MEMORY or "hold_out" not in config:
         raise InputError("This run's images came from memory, so name some with --data.")
     images = open_source(training, image_size=config["image_size"] or None)
     if images.fingerprint() != card.trained_on:
         raise InputError(f"{training} has changed since the run, so its hold-out is lost. Use --data.")
     return hold_out(images, config["hold_out"], config["seed"])[1], training, "hold-out"
+
+
+def _named_data(key: str, source: str, card: Card, run: Run, config: dict[str, Any]) -> tuple[Data, str, str]:
+    """The images of the setting `key`, now at `source`. Moved ones must match what the run knows of them."""
+    images, origin, split = _given_data(source, None, card, config | {key: source})
+    if source != config[key]:
+        scored = {
+            result["data_digest"]
+            for result in stored_results(run.path)
+            if result["data"] in (config[key], source) and result["samples"] == len(images)
+        }
+        if (scored and images.fingerprint() not in scored) or (key == "val_data" and split != "validation"):
+            raise moved_error(config[key])
+    return images, origin, split

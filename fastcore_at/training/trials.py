@@ -41,7 +41,11 @@ def _read(run: Run, only: Mapping[str, str] | None) -> Trial:
         checkpoint, name = Path(result["checkpoint"]).stem, Path(result["stored"]).name
         wanted = checkpoint in CHECKPOINTS and (only is None or name == Path(only.get(checkpoint, "")).name)
         if wanted and _is_current(result, checkpoint, cards.get(checkpoint), config):
-            trial.scores += _scores(result, checkpoint, trial)
+            trial.scores += (scores := list(_scores(result, checkpoint, trial)))
+            if result.get("skewed_classes") or any(
+                row.get("validation", {}).get("balanced") for row in history
+            ):
+                trial.scores += (_balanced(score, result) for score in scores)
     return trial
 
 
@@ -91,6 +95,13 @@ def _scores(result: dict[str, Any], checkpoint: str, trial: Trial) -> Iterator[S
         attack = Attack(name, result["titles"][name], result["step_size"] if unusual else None, restarts)
         chose = bool(result["split_chose_checkpoint"])
         yield Score(conditions, checkpoint, attack, float(accuracy), chose, tuple(result["warnings"]))
+
+
+def _balanced(score: Score, result: dict[str, Any]) -> Score:
+    accuracy = float(result["balanced_accuracy"][score.attack.name])
+    return dataclasses.replace(
+        score, conditions=dataclasses.replace(score.conditions, balanced=True), accuracy=accuracy
+    )
 
 
 def validation_scores(trial: Trial) -> Iterator[Score]:

@@ -5,7 +5,6 @@ import dataclasses
 import math
 from collections.abc import Callable, Mapping, Sequence
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -18,7 +17,7 @@ from fastcore_at.methods import Method
 from fastcore_at.models.checkpoint import Card, with_normalization
 from fastcore_at.training.images import for_scoring
 from fastcore_at.training.settings import Settings
-from fastcore_at.training.splits import Splits
+from fastcore_at.training.splits import Splits, is_skewed
 
 ROBUST = "pgd-10"
 WATCHED = "pgd-5"
@@ -110,8 +109,7 @@ class Validator:
         x, y = for_scoring(splits.validation.take(slice(settings.val_samples)))
         device = device_of(model, x)
         x = x.to(device) if isinstance(x, Tensor) and x.nbytes <= _MOST_RESIDENT_BYTES else x
-        sizes = np.unique(splits.train.labels, return_counts=True)[1]
-        self.balanced = bool(sizes.max() > 1.5 * sizes.min())
+        self.balanced = is_skewed(splits.train.labels)
         precision = _SEARCH_PRECISIONS.get((device.type, settings.precision), "fp32")
         given = {"eps": method.eps, "norm": method.norm, "seed": settings.seed, "precision": precision}
         self._evaluator = Evaluator(

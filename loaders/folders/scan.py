@@ -28,6 +28,7 @@ FOUND = np.dtype(
 # Fewer files are checked faster than anyone would notice.
 REMEMBERED_FROM = 2000
 _FILES_PER_TASK = 64
+_UNSUPPORTED = {".heic": "HEIC", ".heif": "HEIC", ".jxl": "JPEG XL"}
 # Most of a small image's cost is in opening it, so a folder of such is decoded only once.
 KEPT_BYTES = 256 << 20
 
@@ -82,6 +83,8 @@ def _scan(paths: Sequence[str]) -> Scan:
                     kept[index] = pixels
             except (ValueError, OSError) as error:
                 failed[index] = getattr(error, "strerror", None) or str(error)
+                if isinstance(error, ValueError) and (kind := _UNSUPPORTED.get(Path(path).suffix.lower())):
+                    failed[index] = f"{kind} is not supported. Convert it to JPEG or PNG"
         return failed
 
     for failed in in_order(check, range(0, len(paths), _FILES_PER_TASK)):

@@ -21,13 +21,24 @@ _PUBLISHED_FILES = {
     "tiny-imagenet": "tiny-imagenet-200.zip",
     "imagenet": "ILSVRC2012's train and val folders, and ILSVRC2012_devkit_t12.tar.gz",
 }
+_HOMES = {
+    **dict.fromkeys(("cifar10", "cifar100"), "https://www.cs.toronto.edu/~kriz/cifar.html"),
+    "svhn": "http://ufldl.stanford.edu/housenumbers/",
+    "mnist": "https://ossci-datasets.s3.amazonaws.com/mnist/",
+    "gtsrb": "https://benchmark.ini.rub.de/",
+    "tiny-imagenet": "http://cs231n.stanford.edu/tiny-imagenet-200.zip",
+    "imagenet": "https://image-net.org/",
+}
 _NOT_IN_TORCHVISION = ("tiny-imagenet", "imagenet")
 
 
 def download(kind: str) -> Path:
     cache = cache_folder()
     folder, scratch = cache / kind, cache / f".{kind}.partial"
-    by_hand = f"Get {_PUBLISHED_FILES[kind]}. Unpack it into ./data/{kind} or {folder}, or name its folder."
+    by_hand = (
+        f"Get {_PUBLISHED_FILES[kind]} from {_HOMES[kind]} and unpack it into ./data/{kind} or {folder}. "
+        "Or give the path of a copy that you have: a folder, an .npz or a .beton file."
+    )
     if kind in _NOT_IN_TORCHVISION:
         raise InputError(f"no copy was found, and this set is not downloaded for you. {by_hand}")
     try:
@@ -35,7 +46,7 @@ def download(kind: str) -> Path:
         # Runs that start together download once, and an interrupted one leaves no half of a folder.
         with FileLock(cache / f"{kind}.lock"):
             if not any(folder.glob("*")):
-                logger.warning("No copy of %s was found, so it is downloaded to %s.", kind, folder)
+                logger.warning("No copy of %s was found. Downloading it to %s.", kind, folder)
                 try:
                     shutil.rmtree(scratch, ignore_errors=True)
                     _fetch(kind, scratch, scratch / kind)

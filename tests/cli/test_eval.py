@@ -13,8 +13,10 @@ import fastcore_at as fat
 from fastcore_at.cli.scores import Bars
 from fastcore_at.evaluation import Progress
 from fastcore_at.training.assessment import assess
+from fastcore_at.training.folder import write_history
 from fastcore_at.training.results import stored_results
 from fastcore_at.training.splits import as_tensors
+from tests.reporting.support import records, write_sweep
 from tests.support.tiny import stripes
 from tests.support.trained import linear, linear_problem, trained_on_stripes
 
@@ -222,3 +224,27 @@ def test_bad_input_gets_one_short_message_and_stores_nothing(line, cause, run):
     message, printed, _ = run(line)
     assert message.startswith("error: ") and cause in message and len(message) < 900
     assert not printed and not list(Path().glob("evaluations/*"))
+
+
+def test_skewed_classes_get_balanced_scores_too(run):
+    keep = (HELD.labels == 0) | (np.arange(48) < 16)
+    save_test_set("skewed.npz", HELD.images[keep], HELD.labels[keep])
+    trained = fat.train("fgsm", "set.npz", model="resnet8", epochs=1, out="run")
+    assert "class-balanced" not in run("eval run --attacks clean")[1] + fat.report(trained)
+    printed = run("eval run --attacks clean --data skewed.npz")[1]
+    x, y = as_tensors(HELD.take(np.flatnonzero(keep)))
+    right = (fat.load(trained)(x).argmax(1) == y).double()
+    balanced = 25 * float(sum(right[y == label].mean() for label in range(4)))
+    assert balanced != pytest.approx(100 * float(right.mean()))
+    assert f"class-balanced {balanced:.2f}%" in printed
+    (line,) = records(trained, balanced="True", scored_in_training="False")
+    assert float(line["mean"]) == pytest.approx(balanced)
+
+
+def test_an_unfinished_run_and_a_sweep_are_called_so(run):
+    trained = fat.train("fgsm", "set.npz", model="resnet8", epochs=2, out="run")
+    assert "unfinished" not in run("eval run --attacks clean")[1]
+    write_history(trained, trained.history[:1])
+    assert "unfinished: 1 of 2 epochs" in run("eval run --attacks clean")[1]
+    write_sweep(Path("table"), [])
+    assert "table is a sweep. Use `fastcore-at report table`" in run("eval table")[0]

@@ -90,6 +90,6 @@ def test_an_archive_with_another_checksum_is_not_unpacked(tmp_path, served):
     with tarfile.open(fileobj=(stream := io.BytesIO()), mode="w:gz") as archive:
         archive.addfile(tarfile.TarInfo(str(tmp_path / "marker")))
     served["cifar-10-python.tar.gz"] = stream.getvalue()
-    with pytest.raises(InputError, match=r"download failed.*corrupted"):
+    with pytest.raises(InputError, match=r"download failed.*corrupted.*https://www.cs.toronto.edu"):
         read_source("cifar10")
     assert not (tmp_path / "marker").exists()

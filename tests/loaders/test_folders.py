@@ -214,14 +214,20 @@ def test_bad_files_are_skipped_named_and_counted(tmp_path, caplog):
         "empty.png": "not an image",
         "gone.png": "No such file",
     }
-    causes |= {"huge.png": "pixels", "loud.tif": "outside", "page.jpg": "not an image"}
+    causes |= {
+        "huge.png": "pixels",
+        "loud.tif": "outside",
+        "page.jpg": "not an image",
+        "phone.HEIC": "HEIC is not supported",
+    }
     for name, content in {"big.png": bomb(9000), "cut.jpg": whole[:-900], "empty.png": b""}.items():
         (folder / name).write_bytes(content)
     (folder / "huge.png").write_bytes(bomb(60000))
     (folder / "page.jpg").write_text("<html>404</html>")
+    (folder / "phone.HEIC").write_bytes(b"\0\0\0\x18ftypheic")
     (folder / "gone.png").symlink_to("nowhere")
     save(folder / "loud.tif", np.full((8, 8), 300, np.float32))
-    with logged(caplog, r"(?s)Skipped 7 of 19 images.*cut.jpg"):
+    with logged(caplog, r"(?s)Skipped 8 of 20 images.*cut.jpg"):
         data = read_source(tmp_path)
     assert_same(data, DATA)
     for line, (name, cause) in zip(data.skipped, causes.items(), strict=True):

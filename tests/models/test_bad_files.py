@@ -129,7 +129,7 @@ def test_programs_are_refused_as_such(file):
     torch.export.save(
         torch.export.export(nn.Linear(2, 2), (torch.ones(2),)), file := file.with_suffix(".pt2")
     )
-    assert_refused(file, "torch.export program")
+    assert_refused(file, "torch.export program.*Name the run")
 
 
 def test_a_zip_bomb_is_not_unpacked_and_a_compressed_checkpoint_is(file, state):

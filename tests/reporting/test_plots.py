@@ -1,6 +1,8 @@
 import shutil
+from pathlib import Path
 
 import matplotlib
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -10,7 +12,10 @@ import fastcore_at as fat
 from fastcore_at.attacks import Threat
 from fastcore_at.evaluation.probes import probe
 from fastcore_at.reporting.plots import group_plots, overview_plots, styled
+from fastcore_at.reporting.plots.images import examples
+from fastcore_at.reporting.records import Probe, Trial
 from fastcore_at.training import probing
+from fastcore_at.training.folder import write_history
 from fastcore_at.training.gathering import gather
 
 
@@ -114,3 +119,18 @@ def test_plots_are_saved_whatever_the_names_and_the_users_style(forge, runs, tmp
     assert [path.stem for path in files] == ["no-training", "robustness-curves"]
     assert all(path.read_bytes().startswith(start) for path in files)
     assert f"robustness-curves.{format}: Robustness" in (tmp_path / "plots" / "plot-captions.txt").read_text()
+
+
+def test_a_run_that_validated_once_is_drawn_from_its_watch(forge, runs):
+    run = forge("a", 40)
+    early = [{key: row[key] for key in row if key != "validation"} for row in run.history[:-1]]
+    write_history(run, early + run.history[-1:])
+    (curve,) = points(drawn(runs)["Robustness curves"][0])
+    assert curve == [[row["epoch"], row["watch"]["pgd"]] for row in run.history] and len(curve) == 3
+
+
+def test_two_examples_get_two_columns():
+    images = np.zeros((2, 3, 8, 8))
+    arrays = {"clean": images, "attacked": images + 0.1, "labels": [0, 1], "guesses": [1, 0]}
+    (plot,) = examples(Trial(Path(), 0, "finished"), Probe(None, "best", {}, [], [], arrays))
+    assert len(plot.figure.axes) == 6 and 0.2 < plot.share < 0.3

@@ -225,3 +225,11 @@ def test_damaged_and_stripped_runs_do_not_stop_the_report(forge, runs):
         ("", "c unreadable"),
     ]
     assert "junk.json is not the result of an evaluation" in fat.report(runs)
+
+
+def test_a_label_leaves_to_the_caption_what_no_row_of_its_table_differs_in(forge, runs):
+    forge("a", 40)
+    other = {"identity": {"data": "other"}, "data": "/far/theirs.npz", "epochs": 2}
+    forge("b", 50, scored={"data_digest": "other"}, **other)
+    assert [line["label"] for line in robust(runs)] == ["law, set.npz", "law, theirs.npz"]
+    assert "±" not in fat.report(runs)

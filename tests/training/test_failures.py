@@ -247,6 +247,7 @@ def test_a_signal_saves_first(number, unbroken):
         ending = command(TRAIN, moment)
         assert ending.code == (130 if number == signal.SIGINT else -number)
         assert f"Stopped and saved at step {step}" in ending.said and "Traceback" not in ending.said
+        assert ending.said.count("The same command") == 1
     assert "resuming run at step 4" in assert_recovers(unbroken)
 
 

@@ -7,6 +7,7 @@ import torch
 
 from fastcore_at.engine import capture
 from fastcore_at.errors import InputError
+from fastcore_at.methods.random_starts import FgsmRs
 from fastcore_at.training.board import Board
 from fastcore_at.training.usage import Usage
 
@@ -73,6 +74,20 @@ def test_start_up_is_not_counted_as_training(train, graphs, monkeypatch):
     monkeypatch.setattr(time, "perf_counter", lambda real=time.perf_counter: real() + clock[0])
     (row,) = train(model="tests.support.tiny:tiny_resnet", epochs=1).history
     assert 0 < row["seconds"] < 1000 < row["start_up_seconds"]
+
+
+def test_a_cpus_first_step_at_each_shape_counts_as_a_warm_one(train, monkeypatch):
+    clock, seen, loss = [0.0], set(), FgsmRs.loss
+
+    def timed_loss(self, network, batch):
+        clock[0] += len(batch.y) + 1000 * (len(batch.y) not in seen)
+        seen.add(len(batch.y))
+        return loss(self, network, batch)
+
+    monkeypatch.setattr(FgsmRs, "loss", timed_loss)
+    monkeypatch.setattr(time, "perf_counter", lambda: clock[0])
+    rows = train(method="fgsm-rs", model="tests.support.tiny:tiny_resnet", device="cpu").history
+    assert [(row["seconds"], row["start_up_seconds"]) for row in rows] == [(87, 2000)] * 2
 
 
 @pytest.mark.parametrize("decay, kept", [(0.1, "average"), (0.999, "live")], ids=["warm", "lagging"])

@@ -1,6 +1,6 @@
 import json
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -154,9 +154,56 @@ def test_non_finite_weights_stop_the_run_and_replace_nothing(train):
         )
 
 
-def test_a_non_finite_loss_is_announced_though_fp16_skips_its_steps(train, capsys):
-    assert train(method=Exploding, precision="fp16").history[1]["train"]["loss"] is None
-    assert "The loss was not finite in epoch 2" in capsys.readouterr().err
+@dataclass(frozen=True, kw_only=True)
+class NanLoss(FgsmRs):
+    """Its gradients stay finite, so only the loss shows the fault."""
+
+    bad_steps: tuple[int, ...] = (0, 99)
+
+    def loss(self, network, batch):
+        outcome, step = super().loss(network, batch), batch.noise.key[1]
+        is_bad = (step >= self.bad_steps[0]) & (step < self.bad_steps[1])
+        return Outcome(outcome.loss + torch.where(is_bad, torch.nan, 0), outcome.logits)
+
+
+@pytest.mark.parametrize(
+    "precision, bad_steps, words",
+    [
+        ("fp32", (0, 99), "from the first step on, so the rate is not"),
+        ("fp16", (0, 99), "from the first step on, so the rate is not"),
+        ("fp32", (8, 9), "loss became non-finite by step 12.*--lr"),
+        ("fp16", (7, 99), "loss became non-finite by step 12.*--lr"),
+    ],
+)
+def test_a_non_finite_loss_stops_the_run(precision, bad_steps, words, train):
+    for _ in range(2):
+        with pytest.raises(Diverged, match=words):
+            train(method=NanLoss, bad_steps=bad_steps, precision=precision)
+
+
+def test_a_few_overflows_do_not_stop_an_fp16_run(train, capsys):
+    assert len(train(method=NanLoss, bad_steps=(0, 2), precision="fp16").history) == 2
+    assert "overflowed fp16 in some steps of epoch 1" in capsys.readouterr().err
+
+
+def test_the_banner_says_what_is_trained(train, capsys):
+    data = replace(stripes(), class_names=("ant", "bee", "cat", "dog"))
+    model = torch.nn.Sequential(tiny_resnet(7), torch.nn.Softmax(1))
+    train(method="pgd", steps=2, data=data, model=model, epochs=1, val_samples=5)
+    said = capsys.readouterr().err
+    assert "2 attack steps of 2/255" in said and "ends in a softmax" in said
+    assert "87 training images of 3x8x8, 4 classes (ant, bee, cat, dog), but the model has 7 outputs" in said
+    assert "5 of the 9 hold-out images, validated once, at the end" in said
+    assert train(data=data, model=tiny_resnet(), out="plain").best.class_names == list(data.class_names)
+    said = capsys.readouterr().err
+    assert "softmax" not in said and "outputs" not in said and "before the attack" in said
+
+
+@pytest.mark.parametrize("threshold, times", [(0, 1), (1, 0)])
+def test_a_gate_that_stays_shut_is_announced_once(threshold, times, train, capsys):
+    run = train(model=tiny_resnet(), gate_threshold=threshold, gate_inclusive=bool(threshold))
+    assert (run.history[-1]["average_updates"] == 0) == bool(times)
+    assert capsys.readouterr().err.count("gate stayed shut") == times
 
 
 def test_free_replays_each_batch_as_it_was_augmented(train, monkeypatch):

@@ -52,6 +52,11 @@ class Plot:
     caption: str
     figure: Figure
 
+    @property
+    def share(self) -> float:
+        """Of the usual width."""
+        return self.figure.get_figwidth() / _WIDTH
+
     def render(self, format: str) -> bytes:
         out = io.BytesIO()
         self.figure.savefig(out, format=format, metadata=_UNDATED.get(format))

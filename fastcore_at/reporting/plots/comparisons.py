@@ -16,6 +16,8 @@ from fastcore_at.reporting.summary import Line, summarize
 from fastcore_at.reporting.table import time_unit
 
 _CROSS: dict[str, Any] = {"color": ALARM, "marker": "X", "markersize": 9, "linestyle": "", "zorder": 5}
+_VALIDATED, _WATCHED = ("validation", "live", ROBUST), ("watch", "pgd")
+_FEWEST_POINTS = 3
 _UNKNOWN = "hardware that was not recorded"
 
 
@@ -33,8 +35,12 @@ def robustness_curves(groups: Sequence[Group]) -> Iterator[Plot]:
         name, unit = time_unit(max(trial.seconds for trial in trials))
         entries: list[tuple[str, Artist]] = []
         crosses: list[tuple[str, Artist]] = []
+        # One or two validations make no curve, but the watch looks at every epoch.
+        watched = any(
+            len(series(t, _VALIDATED)[0]) < min(_FEWEST_POINTS, len(series(t, _WATCHED)[0])) for t in trials
+        )
         for place, trial in members:
-            epochs, values = series(trial, ("validation", "live", ROBUST))
+            epochs, values = series(trial, _WATCHED if watched else _VALIDATED)
             clock = [0.0, *itertools.accumulate(row["seconds"] / unit for row in trial.history)]
             scales: list[Sequence[float]] = [epochs, [clock[epoch] for epoch in epochs]]
             for each, x in zip(axes, scales, strict=False):
@@ -43,7 +49,7 @@ def robustness_curves(groups: Sequence[Group]) -> Iterator[Plot]:
                     at = epochs.index(trial.collapse)
                     crosses.append(("collapse", each.plot(x[at], values[at], **_CROSS)[0]))
         by_epoch(axes[0])
-        axes[0].set_ylabel(f"PGD-10 {'class-balanced ' * balanced}accuracy (%)")
+        axes[0].set_ylabel(f"{'PGD' if watched else 'PGD-10'} {'class-balanced ' * balanced}accuracy (%)")
         for each in axes[1:]:
             each.set_xlabel(f"Training time ({name})")
         add_legend(figure, entries + crosses)
@@ -53,6 +59,9 @@ def robustness_curves(groups: Sequence[Group]) -> Iterator[Plot]:
         caption = (
             f"Robustness of the live weights during training, with a line for each seed: {images} images of "
             f"{trials[0].data}, {split} split, eps {in_255ths(eps)} ({norm}). {timed}"
+        )
+        caption += (
+            " Epochs without a validation show the quick check: PGD-5, often on fewer images." * watched
         )
         yield Plot("Robustness curves", caption, figure)
 

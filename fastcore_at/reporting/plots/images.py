@@ -7,8 +7,7 @@ import numpy as np
 from fastcore_at.reporting.plots.canvas import ALARM, Plot, panels, wrapped
 from fastcore_at.reporting.records import Probe, Trial
 
-# So that a lone example does not fill the page.
-_FEWEST_COLUMNS = 8
+_INCHES_A_COLUMN = 1.15
 
 
 def loss_surface(trial: Trial, probe: Probe) -> Iterator[Plot]:
@@ -45,10 +44,11 @@ def examples(trial: Trial, probe: Probe) -> Iterator[Plot]:
     if "clean" not in probe.arrays:
         return
     clean, attacked = probe.arrays["clean"], probe.arrays["attacked"]
-    columns = max(len(clean), _FEWEST_COLUMNS)
+    columns = len(clean)
     figure, axes = panels(columns, 3, height=1.25)
-    for place, each in enumerate(axes):
-        each.set(xticks=[], yticks=[], frame_on=False, visible=place % columns < len(clean))
+    figure.set_figwidth(min(figure.get_figwidth(), 0.3 + _INCHES_A_COLUMN * columns))
+    for each in axes:
+        each.set(xticks=[], yticks=[], frame_on=False)
     for place, (before, after) in enumerate(zip(clean, attacked, strict=True)):
         change = after - before
         stretched = 0.5 + change / (2 * max(np.abs(change).max(), 1e-12))

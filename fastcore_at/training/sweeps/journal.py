@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import logging
 import time
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -17,15 +18,34 @@ from fastcore_at.training.sweeps.folder import log_path
 from fastcore_at.training.sweeps.plan import Task
 
 
+@contextlib.contextmanager
+def warning_once() -> Iterator[set[str]]:
+    """Planning opens the data for each cell, and would repeat its warnings. Yields those given so far."""
+    logger, warned = logging.getLogger("fastcore_at"), set[str]()
+
+    def is_new(record: logging.LogRecord) -> bool:
+        count = len(warned)
+        warned.add(record.getMessage())
+        return len(warned) > count
+
+    logger.addFilter(is_new)
+    try:
+        yield warned
+    finally:
+        logger.removeFilter(is_new)
+
+
 class Journal:
-    def __init__(self, folder: Path, manifest: Manifest, tasks: Sequence[Task], console: Messages) -> None:
+    def __init__(
+        self, folder: Path, manifest: Manifest, tasks: Sequence[Task], console: Messages, warned: set[str]
+    ) -> None:
         self._folder, self._manifest, self._tasks, self._console = folder, manifest, tasks, console
         self.say = console.say
         self._estimate = Estimate(tasks, manifest.scoring)
         self._live = Live(console=console, transient=True, auto_refresh=False)
         self._running: dict[Task, tuple[str, float]] = {}
         self._stages: dict[Task, str] = {}
-        self._warnings: set[str] = set()
+        self._warnings = warned
         self._has_forecast = False
 
     @contextlib.contextmanager

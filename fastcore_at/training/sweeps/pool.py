@@ -35,7 +35,7 @@ class Pool:
                 for worker in self._workers:
                     worker.close()
             if signals:
-                raise Stopped("Stopped and saved. The same command resumes the sweep.")
+                raise Stopped("Stopped and saved.", "The same command resumes the sweep.")
         if self._waiting:
             raise FastcoreError(f"No worker could start. See {self._log}")
 

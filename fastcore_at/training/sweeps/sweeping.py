@@ -18,7 +18,7 @@ from fastcore_at.training.request import read_given
 from fastcore_at.training.sweeps.devices import slots_for
 from fastcore_at.training.sweeps.folder import check_usable, locked
 from fastcore_at.training.sweeps.grid import wishes
-from fastcore_at.training.sweeps.journal import Journal
+from fastcore_at.training.sweeps.journal import Journal, warning_once
 from fastcore_at.training.sweeps.plan import Planner, Task
 from fastcore_at.training.sweeps.pool import Pool
 
@@ -93,7 +93,7 @@ def sweep(
     console = Messages(progress)
     say = console.say
     check_usable(folder)
-    with contextlib.ExitStack() as stack:
+    with contextlib.ExitStack() as stack, warning_once() as warned:
         # A new folder is made only once the request has passed its checks.
         lock = stack.enter_context(locked(folder, say)) if folder.exists() else None
         manifest, tasks = Planner(folder, table, say).plan(wanted, chosen_seeds, scoring)
@@ -101,7 +101,7 @@ def sweep(
         write_manifest(folder, manifest)
         say(_summary(folder, manifest, tasks))
         (logs := folder / "logs").mkdir(exist_ok=True)
-        Pool(tasks, Journal(folder, manifest, tasks, console), lock, logs / "workers.log").run(slots)
+        Pool(tasks, Journal(folder, manifest, tasks, console, warned), lock, logs / "workers.log").run(slots)
     failures = {str(task): task.cell.error for task in tasks if task.cell.status == "failed"}
     return Sweep(folder, manifest, failures)
 

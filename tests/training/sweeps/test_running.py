@@ -11,6 +11,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from PIL import Image
 
 import fastcore_at as fat
 from fastcore_at.cli import main
@@ -21,7 +22,7 @@ from fastcore_at.training.assessment import assess
 from fastcore_at.training.sweeps.devices import Slot
 from tests.support import accidents, mishaps
 from tests.support.children import command
-from tests.support.tiny import assert_same_state
+from tests.support.tiny import assert_same_state, stripes
 
 QUICK = {
     "data": "stripes.beton",
@@ -177,3 +178,12 @@ def test_a_sweep_goes_on_after_a_hang_up_two_ctrl_cs_and_a_lack_of_memory():
     ending = command(line)
     assert ending.code == 1 and "out of memory. Lower --batch-size" in ending.said
     assert command(line).code == 0 and statuses("out") == ["done"]
+
+
+def test_a_skipped_file_is_named_once(caplog, capsys):
+    for place, (image, label) in enumerate(zip((data := stripes(24)).images, data.labels, strict=True)):
+        Path(f"photos/{label}").mkdir(parents=True, exist_ok=True)
+        Image.fromarray(image).save(f"photos/{label}/{place}.png")
+    Path("photos/0/empty.png").touch()
+    assert not fat.sweep("fgsm", [0, 1], **QUICK | {"data": "photos", "epochs": 1}).failures
+    assert (caplog.text + capsys.readouterr().err).count("Skipped 1 of 25") == 1
