@@ -10,11 +10,13 @@ import re
 import sysconfig
 from argparse import Namespace
 from collections.abc import Iterable, Iterator
+from enum import Enum
 from pathlib import Path
 from types import CodeType, FunctionType, SimpleNamespace
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor, nn
 
 # Their code changes with their versions, which must not turn a stored run into another one.
@@ -162,18 +164,20 @@ class _Walk:
 
     def _add_value(self, name: str, value: Any, attributes: frozenset[str]) -> None:
         """Of a module or a namespace, only the `attributes` that the code names count."""
-        if value is None or isinstance(value, int | float | str | bytes | np.number):
+        if value is None or isinstance(value, int | float | str | bytes | np.number | Enum | torch.dtype):
             self._add_constant(name, value)
-        elif isinstance(value, Tensor | np.ndarray):
-            self._add_constant(name, _digest([str(value.tolist())]))
-        elif isinstance(value, type) or inspect.isroutine(inspect.unwrap(value)):
+        elif isinstance(value, Tensor):
+            self._add_value(name, value.detach().cpu().double().numpy(), attributes)
+        elif isinstance(value, np.ndarray) and not value.dtype.hasobject:
+            self._add_constant(name, hashlib.sha256(value.tobytes()).hexdigest())
+        elif isinstance(value, type) or inspect.isroutine(value):
             if not _is_own(getattr(value, "__module__", None)):
                 # As in `ACTIVATION = nn.ReLU`. Under its own name, the source says it all.
                 if (real := getattr(value, "__name__", name)) != name.rpartition(".")[2]:
                     self._add_constant(name, real)
             elif isinstance(value, type):
                 self._add_class(value)
-            elif value not in self._pending:
+            elif not any(value is other for other in self._pending):
                 self._pending.append(value)
         elif self._is_new(value, attributes):
             for key, inner in self._contents(value, attributes):

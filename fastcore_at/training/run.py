@@ -170,12 +170,11 @@ def _introduction(run: Run, job: Job, parts: Assembly, ranks: Ranks) -> str:
     extra = f" and {len(splits.extra)} extra, {settings.extra_share:.0%} of a batch" if splits.extra else ""
     lines = [
         f"{settings.method} on {settings.model}, preset {settings.preset}, "
-        f"eps {in_255ths(job.method.eps)} ({job.method.norm}){_attack_text(job.method)}, "
-        f"augmentation: {phases[-1].augmentation}"
+        f"eps {in_255ths(job.method.eps)} ({job.method.norm}), augmentation: {phases[-1].augmentation}"
         f"{', inputs standardised inside the model' if settings.mean else ''}",
         f"{len(splits.train)} training images of {'x'.join(map(str, splits.train.shape))}{extra}, "
         + _classes_text(splits.train, parts.outputs),
-        f"{settings.epochs} epochs, {settings.schedule} schedule, "
+        f"{settings.epochs} epochs{_attack_text(job.method)}, {settings.schedule} schedule, "
         f"lr {settings.lr:g}, {engine.precision} on {job.device}",
         f"loader {parts.loader}" + (f"; {job.skipped} unreadable files skipped" if job.skipped else ""),
     ]

@@ -243,7 +243,7 @@ def test_skewed_classes_get_balanced_scores_too(run):
 
 def test_an_unfinished_run_and_a_sweep_are_called_so(run):
     trained = fat.train("fgsm", "set.npz", model="resnet8", epochs=2, out="run")
-    assert "unfinished" not in run("eval run --attacks clean")[1]
+    assert "unfinished:" not in run("eval run --attacks clean")[1]
     write_history(trained, trained.history[:1])
     assert "unfinished: 1 of 2 epochs" in run("eval run --attacks clean")[1]
     write_sweep(Path("table"), [])

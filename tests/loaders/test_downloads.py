@@ -71,7 +71,7 @@ def test_a_set_is_downloaded_once_and_offline_its_files_are_named(tmp_path, monk
     kind, files, checked = write.__name__, write(tmp_path / "source"), set()
     assert has_split(kind, "test")
     with pytest.raises(
-        InputError, match=rf"download failed.*no route.*Unpack it into ./data/{kind}"
+        InputError, match=rf"download failed.*no route.*unpack it into ./data/{kind}"
     ) as offline:
         read_source(kind)
     assert all(name in str(offline.value).partition("Get ")[2] for name in files)

@@ -84,7 +84,7 @@ def test_a_missing_shard_or_library_or_choice_is_named(data, monkeypatch):
     cifar10_binary(data), cifar100_pickle(data)
     with pytest.raises(InputError, match="it holds cifar10 and cifar100"):
         read_source(data)
-    with pytest.raises(InputError, match=r"imagenet: no copy was found.*Unpack it into"):
+    with pytest.raises(InputError, match=r"imagenet: no copy was found.*unpack it into"):
         read_source("imagenet")
     assert_same(read_source(svhn(data) / "test_32x32.mat"), SPLITS["test"])
     monkeypatch.setitem(sys.modules, "pyarrow", None)

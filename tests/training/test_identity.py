@@ -35,12 +35,13 @@ class Mine:
 epochs = 10
 """,
     "parts": """
-import torch
+import functools, torch
 WEIGHTS, table, inner, unused = torch.tensor([6.5]), {"a": (7.5,)}, 8.5, 20
 
 def penalty(x):
     return x * inner + 9.5
 
+@functools.cache
 def divide(x, by):
     return x / by + 10.5
 

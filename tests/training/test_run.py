@@ -199,9 +199,9 @@ def test_the_banner_says_what_is_trained(train, capsys):
     assert "softmax" not in said and "outputs" not in said and "before the attack" in said
 
 
-@pytest.mark.parametrize("threshold, times", [(0, 1), (1, 0)])
+@pytest.mark.parametrize("threshold, times", [(1e-9, 1), (9, 0)])
 def test_a_gate_that_stays_shut_is_announced_once(threshold, times, train, capsys):
-    run = train(model=tiny_resnet(), gate_threshold=threshold, gate_inclusive=bool(threshold))
+    run = train(model=tiny_resnet(), gate_threshold=threshold, eps=1e-6)
     assert (run.history[-1]["average_updates"] == 0) == bool(times)
     assert capsys.readouterr().err.count("gate stayed shut") == times
 

@@ -3,7 +3,7 @@
 import contextlib
 import json
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -59,6 +59,8 @@ class Checker:
         """Refuses what `train` would refuse before its first step, and another run in `folder`."""
         request = read_request({**keywords, "seed": seed, "out": folder}, None)
         _check_portable(request)
+        # By the paths that the workers get, so that a warning reads the same here and there.
+        request = replace(request, sources={key: request.given[key] for key in request.sources})
         stored = stored_config(Run(folder)) if folder else None
         # For the CPU, so that this process holds no GPU memory.
         job = plan(request, stored or {}, torch.device("cpu"))
