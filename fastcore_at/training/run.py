@@ -174,7 +174,7 @@ def _introduction(run: Run, job: Job, parts: Assembly, ranks: Ranks) -> str:
         f"{', inputs standardised inside the model' if settings.mean else ''}",
         f"{len(splits.train)} training images of {'x'.join(map(str, splits.train.shape))}{extra}, "
         + _classes_text(splits.train, parts.outputs),
-        f"{settings.epochs} epochs{_attack_text(job.method)}, {settings.schedule} schedule, "
+        f"{counted(settings.epochs, 'epoch')}{_attack_text(job.method)}, {settings.schedule} schedule, "
         f"lr {settings.lr:g}, {engine.precision} on {job.device}",
         f"loader {parts.loader}" + (f"; {job.skipped} unreadable files skipped" if job.skipped else ""),
     ]
