@@ -71,7 +71,7 @@ def test_a_set_is_downloaded_once_and_offline_its_files_are_named(tmp_path, monk
     kind, files, checked = write.__name__, write(tmp_path / "source"), set()
     assert has_split(kind, "test")
     with pytest.raises(
-        InputError, match=rf"download failed.*no route.*Unpack it into ./data/{kind}"
+        InputError, match=rf"download failed.*no route.*unpack it into ./data/{kind}"
     ) as offline:
         read_source(kind)
     assert all(name in str(offline.value).partition("Get ")[2] for name in files)
@@ -90,6 +90,6 @@ def test_an_archive_with_another_checksum_is_not_unpacked(tmp_path, served):
     with tarfile.open(fileobj=(stream := io.BytesIO()), mode="w:gz") as archive:
         archive.addfile(tarfile.TarInfo(str(tmp_path / "marker")))
     served["cifar-10-python.tar.gz"] = stream.getvalue()
-    with pytest.raises(InputError, match=r"download failed.*corrupted"):
+    with pytest.raises(InputError, match=r"download failed.*corrupted.*https://www.cs.toronto.edu"):
         read_source("cifar10")
     assert not (tmp_path / "marker").exists()
