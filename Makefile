@@ -3,7 +3,7 @@ VENV := .venv
 BIN := $(VENV)/bin
 OLDEST_VENV := .venv-oldest
 # The floors of pyproject.toml. Triton 3.6's interpreter cannot run a loop on NumPy 2.4 or newer.
-OLDEST := "torch==2.11.*" "triton==3.6.*" "torchvision==0.26.*" "numpy==1.26.*" "matplotlib==3.10.*" "pyarrow==14.*"
+OLDEST := "torch==2.11.*" "triton==3.6.*" "torchvision==0.26.*" "numpy==1.26.*" "matplotlib==3.10.*" "pyarrow==15.*"
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q -n auto --maxprocesses 4
 FFCV_PACKAGES := g++ pkg-config libopencv-dev libturbojpeg0-dev libgl1 libglib2.0-0
 APT := $(if $(filter 0,$(shell id -u)),,sudo -n) env DEBIAN_FRONTEND=noninteractive apt-get -qq

@@ -1,8 +1,9 @@
 """The command line. Commands parse, call the library and print; they import PyTorch late."""
 
+import os
 import sys
 import traceback
-from typing import Annotated
+from typing import Annotated, NoReturn
 
 import typer
 
@@ -45,6 +46,15 @@ def _options(
     pass
 
 
+def _fail(message: str) -> NoReturn:
+    distributed = sys.modules.get("torch.distributed")
+    if distributed and distributed.is_available() and distributed.is_initialized():
+        # A failed job's process group is not shut down, and its threads can abort an ordinary exit.
+        print(message, file=sys.stderr, flush=True)
+        os._exit(1)
+    sys.exit(message)
+
+
 def main(args: list[str] | None = None) -> None:
     heap.tune()
     try:
@@ -55,7 +65,7 @@ def main(args: list[str] | None = None) -> None:
         sys.exit(130)
     except Exception as error:
         if words := describe(error):
-            sys.exit(f"error: {words}")
+            _fail(f"error: {words}")
         if (theirs := from_users_code(error.__traceback__)) is None:
             raise
         sys.exit("".join(traceback.format_exception(type(error), error, theirs)).rstrip())
