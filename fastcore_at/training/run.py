@@ -31,7 +31,7 @@ from fastcore_at.training.splits import as_tensors
 
 _MOST_REVIEWED = 1000
 _MOST_NAMED = 10
-_SMALLER_START = "Use a smaller --model or --set image_size, or stream the data with --loader torch."
+_SMALLER_START = "Use a smaller --model or --image-size, or stream the data with --loader torch."
 
 
 def train(
