@@ -114,9 +114,11 @@ class FfcvDecoder:
                     pipelines=pipelines,
                     batches_ahead=0,
                 )
-            except (ValueError, OverflowError, TypeError) as error:
+            except Exception as error:
                 # It reads parts of the header that we have no use for.
                 raise RuntimeError(f"it cannot open {store.file.path}: {error}") from error
+            if loader.reader.handlers.keys() != pipelines.keys():
+                raise RuntimeError(f"it reads other field names in {store.file.path} than we do")
             self._batches = _OnDemand(loader, [])
         ((_, boxes, done),) = self._batches.memory_allocations["operation"].values()
         self._boxes, self._done = boxes[0], done[0]
