@@ -115,4 +115,6 @@ def test_ffcvs_own_files(ffcv_file, name):
 def test_a_changed_beton_file_streams_or_is_refused(tmp_path, loader, trials, lenient):
     """ffcv may fail on a part that we do not read, and then leaves the file to our reader."""
     path, _, _ = beton(tmp_path)
+    # ffcv compiles code for each Loader, which numba never frees.
+    trials = min(trials, 150) if loader == "ffcv" else trials
     assert campaign(path, path, {"loader": loader}, trials, 1500).keys() == {"read", "refused"}
