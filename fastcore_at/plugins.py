@@ -1,8 +1,10 @@
 """Finds the user's own code from a name like `MODULE:ATTRIBUTE`."""
 
 import hashlib
+import inspect
 import pkgutil
 import sys
+import sysconfig
 from pathlib import Path
 from typing import Any
 
@@ -32,3 +34,14 @@ def local_source(name: str) -> Path | None:
 def digest(path: Path) -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def is_installed(file: Path) -> bool:
+    """Whether it belongs to Python or to an installed package, and so is not the user's own."""
+    in_packages = {"site-packages", "dist-packages"} & set(file.parts)
+    return bool(in_packages) or file.is_relative_to(sysconfig.get_path("stdlib"))
+
+
+def function_of(member: Any) -> Any:
+    """What a class's member calls, under any property or decorator."""
+    return inspect.unwrap(getattr(member, "fget", getattr(member, "__func__", member)))

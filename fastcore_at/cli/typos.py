@@ -77,14 +77,11 @@ def check_sweep(keywords: Mapping[str, Any]) -> None:
     shared |= {key: values[0] for key, values in varied.items()}
     # Each value is tried once, beside the first of the others.
     changes = [{}, *({key: value} for key, values in varied.items() for value in values[1:])]
-    for name in listed("methods", keywords.get("methods", "law")):
+    names = listed("methods", keywords["methods"]) if "methods" in keywords else []
+    for name in names:
         if ":" not in name:
             catalogue.method(name)
-    methods = (
-        [{"method": name} for name in listed("methods", keywords["methods"])]
-        if "methods" in keywords
-        else [{}]
-    )
+    methods = [{"method": name} for name in names] or [{}]
     for method in methods:
         for change in changes:
             try:

@@ -8,6 +8,7 @@ from types import CodeType
 
 from fastcore_at.errors import InputError
 from fastcore_at.methods.base import Method
+from fastcore_at.plugins import function_of
 
 logger = logging.getLogger("fastcore_at")
 
@@ -22,8 +23,7 @@ def check_attributes(method: type[Method]) -> None:
             inspect.isfunction(vars(base).get(name)) for base in ours
         ):
             raise InputError(f"{method.__name__}.{name} = {value!r} hides the function {name}(). Rename it.")
-    members = (member for base in method.__mro__ for member in vars(base).values())
-    functions = (inspect.unwrap(getattr(each, "fget", getattr(each, "__func__", each))) for each in members)
+    functions = (function_of(member) for base in method.__mro__ for member in vars(base).values())
     used = {name for each in functions if inspect.isfunction(each) for name in _names(each.__code__)}
     known = used | method.option_types().keys() | {name for base in ours for name in dir(base)}
     if idle := [name for name in own if name not in known]:

@@ -7,7 +7,6 @@ import hashlib
 import importlib.util
 import inspect
 import re
-import sysconfig
 from argparse import Namespace
 from collections.abc import Iterable, Iterator
 from enum import Enum
@@ -18,6 +17,8 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
+
+from fastcore_at.plugins import function_of, is_installed
 
 # Their code changes with their versions, which must not turn a stored run into another one.
 _LIBRARIES = ("fastcore_at", "torch", "torchvision", "timm", "builtins", "abc")
@@ -59,11 +60,7 @@ def _is_own(module: str | None) -> bool:
     if spec is None:
         return False
     places = [spec.origin] if spec.has_location else spec.submodule_search_locations or []
-    return any(
-        not Path(place).is_relative_to(sysconfig.get_path("stdlib"))
-        and not {"site-packages", "dist-packages"} & set(Path(place).parts)
-        for place in filter(None, places)
-    )
+    return not all(is_installed(Path(place)) for place in filter(None, places))
 
 
 def _instructions(code: CodeType) -> Iterator[dis.Instruction]:
@@ -122,7 +119,7 @@ class _Walk:
                         self._add_value(name, member, frozenset())
 
     def _add_function(self, member: Any) -> None:
-        function = inspect.unwrap(getattr(member, "fget", getattr(member, "__func__", member)))
+        function = function_of(member)
         # Dataclasses generate functions that have no source.
         if not inspect.isfunction(function) or "__create_fn__" in function.__code__.co_qualname:
             return
